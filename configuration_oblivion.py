@@ -1,0 +1,156 @@
+"""The config of a fusion: a host, and the seams that splice donors into it."""
+
+import copy
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from .configuration_base import VersionedConfig
+from .configuration_families import build_config
+
+# What other libraries read from the top of a config, though it belongs to the host.
+HOST_FIELDS = re.compile(r"vocab_size|hidden_size|num_hidden_layers|max_position_embeddings|[a-z]+_token_id")
+
+
+@dataclass(kw_only=True)
+class SeamConfig:
+    """A run of a donor's layers, and where it joins the host. Layers count from 0, and ranges are inclusive.
+
+    Args:
+        name: The seam's key in `model.seams` and in `gates`.
+        donor_config: The donor's whole text config. Slicing it would change the types of its layers.
+        first_layer: The first donor layer of the block.
+        last_layer: The last donor layer of the block.
+        after_layer: The host layer that the seam follows.
+        gate: How much of the seam's output is added, unless a call says otherwise.
+        max_relative_rms: The cap on the seam's output, relative to the host's stream.
+        bypass: Whether the output stitch reads the host's stream beside the block's output.
+        layer_outputs: The length of the tuple that a donor layer returns, or 0 for a bare tensor.
+        donor: Where the donor came from. Loading never reads it.
+        revision: The donor's commit, if it came from the Hub.
+    """
+
+    name: str
+    donor_config: PreTrainedConfig
+    first_layer: int
+    last_layer: int
+    after_layer: int
+    gate: float = 1.0
+    max_relative_rms: float = 1.0
+    bypass: bool = False
+    layer_outputs: int = 0
+    donor: str | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        self.donor_config = copy.deepcopy(build_config(self.donor_config).get_text_config(decoder=True))
+        if problem := self._problem() or self._problem_standing_alone():
+            raise ValueError(f"Seam {self.name!r}: {problem}.")
+
+    @property
+    def layers(self) -> range:
+        """The donor's numbers for the layers of the block."""
+        return range(self.first_layer, self.last_layer + 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The seam as it stands in config.json."""
+        return vars(self) | {"donor_config": self.donor_config.to_dict()}
+
+    def _problem(self) -> str | None:
+        depth = self.donor_config.num_hidden_layers
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", self.name):
+            return "a name starts with a letter, and holds only letters, digits, '_' and '-'"
+        if hasattr(nn.ModuleDict(), self.name):
+            return "PyTorch uses that name for an attribute of modules, so choose another"
+        if self.first_layer > self.last_layer:
+            return f"first_layer {self.first_layer} comes after last_layer {self.last_layer}"
+        if self.first_layer < 0 or self.last_layer >= depth:
+            return f"layers {self.first_layer}-{self.last_layer} are out of range: the donor has 0-{depth - 1}"
+        if not math.isfinite(self.gate):
+            return f"gate must be a finite number, not {self.gate}"
+        if not 0 < self.max_relative_rms < math.inf:
+            return f"max_relative_rms must be finite and above 0, not {self.max_relative_rms}"
+        return None
+
+    def _problem_standing_alone(self) -> str | None:
+        donor = self.donor_config
+        if getattr(donor, "hidden_size_per_layer_input", 0):
+            return "every layer of this donor reads embeddings of the donor's own tokens, so no range can stand alone"
+        modes = getattr(donor, "kv_sharing_modes", None) or [None] * donor.num_hidden_layers
+        stored_at = {donor.layer_types[i]: i for i, mode in enumerate(modes) if mode == "store"}
+        sources = {i: stored_at.get(donor.layer_types[i]) for i in self.layers if modes[i] == "reuse"}
+        if None in sources.values():
+            return "the donor's layers reuse the keys and values of another model"
+        needed = min((source for source in sources.values() if source is not None), default=self.first_layer)
+        if needed < self.first_layer:
+            return (
+                f"layers {min(sources)}-{self.last_layer} reuse keys and values from layer {needed}, outside the "
+                f"block. The nearest legal range is {needed}-{self.last_layer}"
+            )
+        return None
+
+
+class OblivionConfig(VersionedConfig):
+    """A host model and any number of seams. Seams after the same host layer run in the order given.
+
+    Args:
+        host_config: The host's whole config, towers included.
+        seams: A `SeamConfig`, or a dict of its fields, for each seam.
+        head: The `scale` and `softcap` that the host applies to its output projection, as `fuse` measures them.
+            They let the loss work through the logits in pieces. With None it takes the host's whole logits.
+        host: Where the host came from. Loading never reads it.
+        revision: The host's commit, if it came from the Hub.
+    """
+
+    model_type = "oblivion"
+    has_no_defaults_at_init = True
+    keys_to_ignore_at_inference = ["cache"]
+    sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
+
+    host_config: Any = None
+    seams: Any = ()
+    head: dict[str, Any] | None = None
+    host: str | None = None
+    revision: str | None = None
+    use_cache: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.host_config is None:
+            raise ValueError("OblivionConfig needs a host_config.")
+        self.host_config = build_config(self.host_config)
+        self.seams = [SeamConfig(**(seam if isinstance(seam, dict) else vars(seam))) for seam in self.seams]
+        names, depth = [seam.name for seam in self.seams], self.num_hidden_layers
+        for seam in self.seams:
+            if names.count(seam.name) > 1:
+                raise ValueError(f"Two seams are named {seam.name!r}.")
+            if not 0 <= seam.after_layer < depth:
+                raise ValueError(
+                    f"Seam {seam.name!r}: after_layer {seam.after_layer} is out of range: the host has 0-{depth - 1}."
+                )
+        super().__post_init__(**kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        host = self.__dict__.get("host_config")
+        if isinstance(host, PreTrainedConfig) and HOST_FIELDS.fullmatch(name):
+            return getattr(host if hasattr(host, name) else self.get_text_config(), name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """The host's text config, from which Transformers sizes caches and logits."""
+        return self.host_config.get_text_config(decoder=decoder, encoder=encoder)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as plain data."""
+        fields = super().to_dict() | {"seams": [seam.to_dict() for seam in self.seams]}
+        for parent in (fields["host_config"], *(seam["donor_config"] for seam in fields["seams"])):
+            parent.pop("_name_or_path", None)
+            parent.pop("transformers_version", None)
+        return fields
+
+
+OblivionConfig.register_for_auto_class()

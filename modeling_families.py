@@ -1,0 +1,42 @@
+"""Which classes run a host or donor, and where a model keeps its layers."""
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+
+def language_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The class that predicts tokens for `config`, with its towers if it has any."""
+    if not config.is_encoder_decoder:
+        for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
+            if type(config) in mapping:
+                return mapping[type(config)]
+    raise ValueError(f"The model type {config.model_type!r} is not a decoder-only language model.")
+
+
+def build_language_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """A whole language model in the default dtype, on the default device."""
+    return language_model_class(config)._from_config(config, dtype=torch.get_default_dtype())
+
+
+def build_stack(config: PreTrainedConfig) -> PreTrainedModel:
+    """The text stack for a text config: embeddings, layers and final norm, but no head."""
+    if type(config) in MODEL_MAPPING:
+        return MODEL_MAPPING[type(config)]._from_config(config, dtype=torch.get_default_dtype())
+    return build_language_model(config).base_model
+
+
+def find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+    """The text layers of `model`, and their path in it."""
+    depth = model.config.get_text_config(decoder=True).num_hidden_layers
+    in_decoder = set(model.get_decoder().modules())
+    for path, module in model.named_modules():
+        if module in in_decoder and isinstance(module, nn.ModuleList) and len(module) == depth:
+            return path, module
+    raise ValueError(f"{type(model).__name__} does not keep its {depth} layers in one list.")

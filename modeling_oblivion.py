@@ -1,0 +1,249 @@
+"""A fusion: a stock host model, with seams that hooks run between its layers."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, initialization
+from transformers.masking_utils import find_packed_sequence_indices
+from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from .configuration_oblivion import OblivionConfig
+from .generation_oblivion import OblivionGenerationMixin
+from .layers_block import stream_of
+from .layers_cache import add_blocks, has_recurrent_state, split_cache
+from .layers_loss import cap_logits, loss_from_logits, loss_in_pieces, next_tokens, too_many_logits
+from .layers_seam import Seam
+from .modeling_base import StrictPreTrainedModel, is_packed
+from .modeling_families import build_language_model, find_layers
+
+Gate = float | Tensor
+DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+NO_PACKING = "Recurrent layers would carry one packed document into the next. Give each document a row of its own."
+
+
+class Splice:
+    """What the seams need for one call. It rides through the host as a keyword argument, like `Passage`."""
+
+    final_states: Tensor  # what the host's head reads
+
+    def __init__(self, seams: nn.ModuleDict, gates: dict[str, Gate], caches: dict[str, Cache], inputs: dict) -> None:
+        self.seams, self.gates, self.caches, self.inputs = seams, gates, caches, inputs
+        self.ran: list[str] = []
+
+    def run(self, name: str, stream: Tensor) -> Tensor:
+        """The stream after one seam."""
+        self.ran.append(name)
+        gate, cache = self.gates[name], self.caches.get(name)
+        if cache is None and not isinstance(gate, Tensor) and gate == 0:
+            return stream
+        return self.seams[name](stream, gate, cache=cache, **self.inputs)
+
+
+def _run_seams(names: list[str], layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+    if "splice" not in kwargs:  # the host was called on its own
+        return output
+    stream = stream_of(output)
+    for name in names:
+        stream = kwargs["splice"].run(name, stream)
+    return (stream, *output[1:]) if isinstance(output, tuple | list) else stream
+
+
+def _keep_final_states(stack: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    if "splice" in kwargs:
+        kwargs["splice"].final_states = output[0]
+
+
+def _text_positions(position_ids: Tensor | None) -> Tensor | None:
+    # Hosts with time, row and column axes put plain text positions first, as a fourth. Without those, blocks count.
+    if position_ids is None or position_ids.ndim == 2:
+        return position_ids
+    return position_ids[0] if len(position_ids) == 4 else None
+
+
+class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
+    """A host language model with donor layers spliced into it. A fresh one computes exactly what its host does."""
+
+    config: OblivionConfig
+    _supports_flex_attn = True
+
+    def __init__(self, config: OblivionConfig) -> None:
+        # Read before the base class fills in defaults: unless the user chose, each family picks its own backend.
+        backends = config._attn_implementation, config._experts_implementation
+        super().__init__(config)
+        for seam in config.seams:
+            seam.donor_config._attn_implementation, seam.donor_config._experts_implementation = backends
+        self.host = build_language_model(config.host_config)
+        self.seams: Any = nn.ModuleDict({seam.name: Seam(seam, config.hidden_size) for seam in config.seams})
+        self.input_modalities = self.host.input_modalities
+        self.gradient_checkpointing = False
+        self.is_recurrent = has_recurrent_state(config)
+
+        _, layers = find_layers(self.host)
+        for index, layer in enumerate(layers):
+            if names := [seam.name for seam in config.seams if seam.after_layer == index]:
+                # Ahead of the hook that records `hidden_states`, so that those include the seam.
+                layer.register_forward_hook(partial(_run_seams, names), with_kwargs=True, prepend=True)
+        self.host.get_decoder().register_forward_hook(_keep_final_states, with_kwargs=True)
+
+        # `post_init` gathers these from direct children only.
+        for rule in ("_no_split_modules", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            setattr(self, rule, {name for seam in self.seams.values() for name in getattr(seam.block, rule)})
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        for seam in self.seams.values():
+            if module is seam.input_stitch:
+                initialization.normal_(module.weight, std=self.config.hidden_size**-0.5)
+            elif module is seam.output_stitch:
+                initialization.zeros_(module.weight)
+                initialization.zeros_(module.bias)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Load a folder that `oblivion fuse` or `save_pretrained` wrote."""
+        try:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        except OSError as error:
+            if "file named" not in str(error) or SAFE_WEIGHTS_NAME not in str(error):
+                raise
+            raise OSError(
+                f"{pretrained_model_name_or_path} describes a fusion but holds no weights. Make them from the parents "
+                "with `oblivion fuse RECIPE OUT` (the flagship's recipe is recipes/oblivion.yaml), then load OUT."
+            ) from None
+
+    def get_input_embeddings(self) -> nn.Module:
+        """The host's token embeddings."""
+        return self.host.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        """Replace the host's token embeddings."""
+        self.host.set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        """The host's output projection."""
+        return self.host.get_output_embeddings()
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        """Replace the host's output projection."""
+        self.host.set_output_embeddings(new_embeddings)
+
+    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor | None = None,
+        gates: Gate | dict[str, Gate] | None = None,
+        **kwargs: Any,
+    ) -> ModelOutput:
+        """Run the host with its seams. Takes the host's arguments, media included, and returns the host's output.
+
+        Args:
+            attention_mask: [rows, tokens]. An expanded mask cannot serve several stacks, and is refused.
+            logits_to_keep: As in Transformers, but the loss always covers every label. By default all logits are
+                returned, unless a backward pass would have to keep more than `layers_loss.PIECE` of them.
+            gates: One gate for all seams, or a dict of gates by seam name. A gate is a number, a tensor with a
+                value per row, or a [rows, tokens] tensor. Seams that are not named keep the config's gate.
+        """
+        if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
+            raise ValueError("A fusion takes a 2D attention_mask, from which the host and each block build their own.")
+        positions = _text_positions(position_ids)
+        use_cache = self.config.use_cache if use_cache is None else use_cache
+        if self._must_keep_documents_apart(positions, attention_mask, cache):
+            attention_mask, use_cache = None, False  # with either, stock masks ignore where documents begin
+        if cache is None and use_cache and not (self.training and self.gradient_checkpointing):
+            cache = DynamicCache()
+        host_cache, caches = (None, {}) if cache is None else split_cache(add_blocks(cache, self.config), self.config)
+
+        tokens = input_ids if input_ids is not None else inputs_embeds
+        if tokens is None:
+            raise ValueError("Pass input_ids or inputs_embeds.")
+        inputs = {"attention_mask": attention_mask, "position_ids": positions}
+        inputs |= {key: kwargs[key] for key in DOCUMENT_BOUNDS if key in kwargs}
+        splice = Splice(self.seams, self._gates(gates, tokens.shape[:2]), caches, inputs)
+
+        targets = next_tokens(labels, kwargs.pop("shift_labels", None))
+        count = kwargs.pop("num_items_in_batch", None)
+        keep = 0 if targets is not None and self.config.head is None else logits_to_keep
+        drop_logits = keep is None and too_many_logits(targets, self.config.vocab_size)
+        keep = 1 if drop_logits else 0 if keep is None else keep
+
+        for flag in ("output_hidden_states", "output_attentions"):
+            if getattr(self.config, flag):
+                kwargs.setdefault(flag, True)
+        output = self.host(
+            input_ids=input_ids,
+            inputs_embeds=inputs_embeds,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=host_cache,
+            use_cache=cache is not None,
+            logits_to_keep=self._spare_tokens(keep, tokens),
+            splice=splice,
+            **kwargs | {"return_dict": True},
+        )
+        if len(splice.ran) != len(self.seams):
+            raise ValueError("the stack does not hand keyword arguments to its layers, or does not run each one once")
+
+        loss = None
+        if targets is not None:
+            if isinstance(keep, int) and keep == 0:
+                loss = loss_from_logits(output.logits, targets, count)
+            else:
+                loss = loss_in_pieces(self._head, splice.final_states, targets, self.config.vocab_size, count)
+            if output.get("aux_loss") is not None:
+                loss = loss + self.config.get_text_config().router_aux_loss_coef * output.aux_loss.to(loss.device)
+        fields = {**output, "loss": loss, "logits": None if drop_logits else output.logits, "cache": cache}
+        return type(output)(**fields)
+
+    def _head(self, states: Tensor) -> Tensor:
+        return cap_logits(self.get_output_embeddings()(states), **self.config.head or {})
+
+    def _spare_tokens(self, keep: int | Tensor, tokens: Tensor) -> int | Tensor:
+        """Given a number, a host that shares keys drops the other tokens part of the way up, where seams need them."""
+        shares_keys = getattr(self.config.get_text_config(), "num_kv_shared_layers", 0)
+        if shares_keys and isinstance(keep, int):
+            return torch.arange(tokens.shape[1], device=tokens.device)[-keep:]
+        return keep
+
+    def _must_keep_documents_apart(self, positions: Tensor | None, mask: Tensor | None, cache: Cache | None) -> bool:
+        compiling = torch.compiler.is_compiling()
+        if (compiling and cache is not None) or not is_packed(positions, mask):
+            return False
+        if cache is not None:
+            raise ValueError("Packed documents cannot share a cache. Leave out `cache`, or give each a row of its own.")
+        if self.is_recurrent and compiling:
+            torch._assert_async((find_packed_sequence_indices(positions) == 0).all(), NO_PACKING)
+        elif self.is_recurrent:
+            raise ValueError(NO_PACKING)
+        return True
+
+    def _gates(self, gates: Gate | dict[str, Gate] | None, shape: torch.Size) -> dict[str, Gate]:
+        """Each seam's gate, as a number or a tensor that broadcasts against [rows, tokens, width]."""
+        given = {} if gates is None else gates if isinstance(gates, dict) else dict.fromkeys(self.seams, gates)
+        resolved = {seam.name: seam.gate for seam in self.config.seams}
+        for name, gate in given.items():
+            if name not in resolved:
+                raise ValueError(f"gates names the seam {name!r}, and this model has {list(resolved)}.")
+            if isinstance(gate, Tensor) and gate.shape == shape[: gate.ndim]:
+                gate = gate.reshape(*gate.shape, *[1] * (3 - gate.ndim))
+            elif not isinstance(gate, int | float):
+                found = list(gate.shape) if isinstance(gate, Tensor) else type(gate).__name__
+                raise ValueError(
+                    f"The gate of {name!r} must be a number or a tensor of shape {[shape[0]]} or {list(shape)}, "
+                    f"not {found}."
+                )
+            resolved[name] = gate
+        return resolved
+
+
+OblivionForCausalLM.register_for_auto_class("AutoModelForCausalLM")
