@@ -1,0 +1,1 @@
+"""From a recipe and its parents to a checkpoint folder."""

@@ -1,0 +1,66 @@
+"""From a recipe to the config of its fusion, reading nothing but the parents' configs."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
+
+from ..configuration_oblivion import OblivionConfig
+from ..modeling_families import language_model_class
+from ..support.errors import InputError, blaming
+from ..support.source import Source
+from .recipe import Recipe
+
+
+@dataclass
+class Plan:
+    """A fusion's config, and where its weights will come from. `donors` is keyed by seam name."""
+
+    config: OblivionConfig
+    host: Source
+    donors: dict[str, Source]
+
+
+def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
+    """A model with shapes and dtypes but no weights."""
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        return model_class._from_config(copy.deepcopy(config), **options)
+
+
+def _parent(name: str, revision: str | None) -> Source:
+    source = Source(name, revision)
+    if source.config.model_type == OblivionConfig.model_type:
+        raise InputError(f"{name} is itself a fusion. List all the seams in one recipe instead.")
+    if source.fields.get("quantization_config"):
+        raise InputError(f"{name} is quantised. Fuse its full-precision checkpoint instead.")
+    with blaming(name):
+        language_model_class(source.config)
+    return source
+
+
+def plan_fusion(recipe: Recipe) -> Plan:
+    """Find the parents, and check the recipe against them."""
+    host = _parent(recipe.host, recipe.revision)
+    donors = {seam.name: _parent(seam.donor, seam.revision) for seam in recipe.seams}
+    seams = [
+        vars(seam) | {"donor_config": donor.config, "donor": _credit(donor), "revision": donor.revision}
+        for seam, donor in zip(recipe.seams, donors.values(), strict=True)
+    ]
+    try:
+        config = OblivionConfig(
+            host_config=copy.deepcopy(host.config),
+            seams=seams,
+            host=_credit(host),
+            revision=host.revision,
+            dtype=recipe.dtype or host.config.dtype or host.config.get_text_config().dtype or "float32",
+            architectures=["OblivionForCausalLM"],
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return Plan(config, host, donors)
+
+
+def _credit(source: Source) -> str:
+    # Configs get published, so a local parent is named without the path to it.
+    return source.folder.resolve().name if source.folder else source.name

@@ -1,0 +1,173 @@
+"""Numeric proof that a family works as host or donor, on miniatures, before any weights are downloaded.
+
+Each parent is tried beside a small Llama, so that a failure has one suspect.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
+
+from ..configuration_oblivion import OblivionConfig, SeamConfig
+from ..layers_block import build_block, run_block, stream_of
+from ..layers_loss import cap_logits
+from ..modeling_families import find_layers
+from ..modeling_oblivion import OblivionForCausalLM
+from ..support.console import progress
+from ..support.errors import InputError, brief
+from .miniature import VOCAB, WINDOW, adopt_weight, initialise_rest, miniature, randomise
+from .plan import Plan, on_meta
+
+LENGTH = 2 * WINDOW + 2
+TOLERANCE = 2e-3  # of the largest value: deep random stacks round to about 1e-4, and faults show as 1e-1
+
+
+def _llama() -> PreTrainedConfig:
+    return LlamaConfig(
+        vocab_size=VOCAB, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+    )
+
+
+def _ids(config: PreTrainedConfig) -> Tensor:
+    return torch.randint(3, min(VOCAB, config.get_text_config().vocab_size) // 2, (1, LENGTH))
+
+
+def _agree(got: Tensor, want: Tensor) -> bool:
+    return got.shape == want.shape and bool((got - want).abs().max() <= TOLERANCE * want.abs().max())
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+@contextmanager
+def _refusing(name: str, config: PreTrainedConfig, role: str) -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # advice about missing kernels is beside the point for a miniature
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    except Exception as error:  # a family that does not fit fails in any way it likes
+        reason = brief(error) if type(error) is ValueError else f"{type(error).__name__}: {brief(error)}"
+        raise InputError(f"{name} ({config.model_type}) cannot be a {role}: {reason}.") from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _watch(model: PreTrainedModel, ids: Tensor, first: int, last: int) -> tuple[Tensor, Any]:
+    """What goes into layer `first` and comes out of layer `last`, in the model's own forward pass."""
+    layers, entering, leaving = find_layers(model)[1], [], []
+    with (
+        layers[first].register_forward_pre_hook(
+            lambda _, args, kwargs: entering.append((args[0] if args else kwargs["hidden_states"]).clone()),
+            with_kwargs=True,
+        ),
+        layers[last].register_forward_hook(lambda _, args, output: leaving.append((output, stream_of(output).clone()))),
+    ):
+        model(input_ids=ids, use_cache=False)
+    _require(len(entering) == len(leaving) == 1, "it does not run each layer once")
+    plain = (*ids.shape, model.config.get_text_config().hidden_size)
+    _require(entering[0].shape == leaving[0][1].shape == plain, "it has a widened residual stream, or several")
+    return entering[0], leaving[0]
+
+
+def _check_decoding(model: OblivionForCausalLM) -> None:
+    ids, prefill, pad = _ids(model.config), LENGTH - 3, 2
+    whole = model(ids, use_cache=False).logits
+    _require(not _agree(whole, model(ids, use_cache=False, gates=0.0).logits), "it ignores what a seam adds")
+
+    padded = torch.cat([ids[:, :pad], ids], dim=1)
+    mask = (torch.arange(pad + LENGTH) >= pad).long()[None]
+    positions, cache, steps = (mask.cumsum(-1) - 1).clamp_min(0), DynamicCache(), []
+    for start, end in ((0, pad + prefill), *((n, n + 1) for n in range(pad + prefill, pad + LENGTH))):
+        steps.append(model(padded[:, start:end], mask[:, :end], positions[:, start:end], cache).logits)
+    _require(_agree(torch.cat(steps, dim=1)[:, pad:], whole), "padded, cached decoding differs from a plain pass")
+
+    cache = model(ids[:, : prefill - 1]).cache
+    cache.activate_past_recording(recurrent_states_to_keep=2)
+    model(torch.cat([ids[:, prefill - 1 : prefill], ids[:, :2]], dim=1), cache=cache)
+    cache.crop(-2)
+    _require(_agree(model(ids[:, prefill:], cache=cache).logits, whole[:, prefill:]), "its cache does not roll back")
+
+
+def _fusion(host: PreTrainedConfig, seams: list[SeamConfig]) -> OblivionForCausalLM:
+    config = OblivionConfig(host_config=host, seams=seams)
+    model = randomise(on_meta(OblivionForCausalLM, config, dtype=torch.float32))
+    for seam in model.seams.values():
+        # So large that the cap binds: a seam then adds as much as the stream holds, however much that is.
+        seam.output_stitch.weight.data = seam.output_stitch.weight * 1e6
+    return model
+
+
+def _measure_head(model: PreTrainedModel, ids: Tensor) -> dict[str, Any] | None:
+    """Read the host's scale and soft cap off its logits, by putting known values in place of its projection."""
+    projection = model.get_output_embeddings()
+    if projection is None:
+        return None
+
+    def probe(_: Any, args: tuple, output: Tensor) -> Tensor:
+        known = torch.zeros_like(output, dtype=torch.float64)
+        known[..., 0], known[..., 1] = 2.0**-20, 2.0**40
+        return known
+
+    states: list[Tensor] = []
+    with model.get_decoder().register_forward_hook(lambda _, args, output: states.append(output[0])):
+        logits = model(input_ids=ids, use_cache=False).logits
+    with projection.register_forward_hook(probe):
+        small, large = model(input_ids=ids, use_cache=False).logits[0, 0, :2].tolist()
+    head: dict[str, Any] = {"scale": float(f"{small * 2**20:.10g}"), "softcap": large if large < 2**20 else None}
+    same_width = len(states) == 1 and states[0].shape[-1] == projection.weight.shape[-1]
+    return head if same_width and _agree(cap_logits(projection(states[0]), **head), logits) else None
+
+
+def check_host(config: PreTrainedConfig, after_layers: list[int]) -> dict[str, Any] | None:
+    """Prove that seams can follow these layers. Returns the `head` for the fusion's config."""
+    host, ids = miniature(config), _ids(config)
+    for layer in after_layers:
+        _watch(host, ids, layer, layer)
+    seams = [
+        SeamConfig(name=f"s{layer}", donor_config=_llama(), first_layer=0, last_layer=1, after_layer=layer)
+        for layer in after_layers or [0]
+    ]
+    _check_decoding(_fusion(host.config, seams))
+    return _measure_head(host, ids)
+
+
+def check_donor(config: PreTrainedConfig, seam: SeamConfig) -> int:
+    """Prove that the block alone computes what it does inside the donor. Returns the seam's `layer_outputs`."""
+    donor = miniature(config)
+    entering, (output, leaving) = _watch(donor, _ids(config), seam.first_layer, seam.last_layer)
+    outputs = len(output) if isinstance(output, tuple | list) else 0
+    small = dataclasses.replace(
+        seam, donor_config=donor.config, layer_outputs=outputs, after_layer=0, gate=1.0, max_relative_rms=1.0
+    )
+
+    block = build_block(small, torch.device("meta"))
+    kept, original = find_layers(block)[1], find_layers(donor)[1].state_dict()
+    for name in kept.state_dict():
+        adopt_weight(kept, name, original[name])
+    initialise_rest(block)
+    _require(_agree(run_block(block, entering), leaving), "its layers compute something else outside their model")
+    _check_decoding(_fusion(_llama(), [small]))
+    return outputs
+
+
+def self_check(plan: Plan) -> None:
+    """Check every parent, and record in the plan's config what the checks measured."""
+    config = plan.config
+    with progress("Checking the parents", 1 + len(config.seams)) as advance:
+        with _refusing(plan.host.name, plan.host.config, "host"):
+            config.head = check_host(plan.host.config, sorted({seam.after_layer for seam in config.seams}))
+        advance(1)
+        for seam in config.seams:
+            donor = plan.donors[seam.name]
+            with _refusing(donor.name, donor.config, "donor"):
+                seam.layer_outputs = check_donor(donor.config, seam)
+            advance(1)

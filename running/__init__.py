@@ -1,0 +1,1 @@
+"""Loading a model, looking at it and talking to it."""

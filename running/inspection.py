@@ -1,0 +1,136 @@
+"""`oblivion inspect`: what a model or recipe amounts to, from configs alone."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from ..configuration_oblivion import SeamConfig
+from ..fusing.plan import on_meta, plan_fusion
+from ..fusing.recipe import read_recipe
+from ..fusing.selfcheck import self_check
+from ..support.console import size
+from ..support.errors import blaming, require_positive
+from ..support.files import PathLike
+from ..support.source import Source
+from .loading import context_length, model_class
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Printing one draws the model. Sizes are in bytes, and `cache_bytes` is for one row of `context` tokens."""
+
+    stack: str
+    parameters: int
+    parameters_by_part: dict[str, int]
+    dtype: str
+    weight_bytes: int
+    context: int
+    cache_bytes: int | None
+
+    def __str__(self) -> str:
+        cache = "unknown" if self.cache_bytes is None else size(self.cache_bytes)
+        rows = [("Parameters", f"{self.parameters:,}")]
+        rows += [(f"  {part}", f"{count:,}") for part, count in self.parameters_by_part.items()]
+        rows += [(f"Weights ({self.dtype})", size(self.weight_bytes)), (f"Cache ({self.context:,} tokens)", cache)]
+        width = max(len(label) + len(value) for label, value in rows) + 3
+        return "\n".join([self.stack, "", *(label + value.rjust(width - len(label)) for label, value in rows)])
+
+
+def inspect(model_or_recipe: PathLike | dict[str, Any], *, context: int | None = None) -> Inspection:
+    """Describe a model (a folder or Hub id) or a recipe, without loading weights.
+
+    Args:
+        model_or_recipe: A file or a dict is read as a recipe, and gets the same self-check as in `fuse`.
+        context: The number of tokens for the cache figure: by default 8,192, or the model's limit if that is lower.
+    """
+    require_positive(context=context)
+    if isinstance(model_or_recipe, dict) or _names_a_file(Path(model_or_recipe).expanduser()):
+        plan = plan_fusion(read_recipe(model_or_recipe))
+        self_check(plan)
+        config = plan.config
+    else:
+        config = Source(model_or_recipe).config
+    with blaming(model_or_recipe):
+        model = on_meta(model_class(config), config, attn_implementation="eager")
+    context = context or min(8192, context_length(config) or 8192)
+
+    parts = {}
+    if seams := getattr(model, "seams", None):
+        parts["host"] = _count(model.host)
+        for name, seam in seams.items():
+            parts |= {f"{name}: block": _count(seam.block), f"{name}: stitches": _count(seam) - _count(seam.block)}
+    return Inspection(
+        stack=_draw(config),
+        parameters=_count(model),
+        parameters_by_part=parts,
+        dtype=str(model.dtype).removeprefix("torch."),
+        weight_bytes=sum(weight.nbytes for weight in model.parameters()),
+        context=context,
+        cache_bytes=_cache_bytes(model, context),
+    )
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.is_file() or (path.suffix in (".yaml", ".yml") and not path.is_dir())
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _cache_bytes(model: nn.Module, context: int) -> int | None:
+    """Run one token on the meta device, and scale what each layer of the cache then holds."""
+    try:
+        with torch.no_grad():
+            cache = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device="meta"), use_cache=True).cache
+    except Exception:  # some families branch on values, which the meta device does not have
+        return None
+    total = 0
+    for layer in cache.layers:
+        if isinstance(getattr(layer, "keys", None), Tensor):
+            tokens = min(context, layer.sliding_window - 1) if layer.is_sliding else context
+            total += tokens * (layer.keys.nbytes + layer.values.nbytes)
+        states = itertools.chain(*(getattr(layer, kind, {}).values() for kind in ("conv_states", "recurrent_states")))
+        total += sum(state.nbytes for state in states if state is not None)
+    return total
+
+
+def _describe(config: PreTrainedConfig, layers: range) -> str:
+    types = get_layer_types_and_kwargs(config)[0]
+    counts = Counter(types[index].removesuffix("_attention") for index in layers)
+    span = f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
+    return f"{span}: {', '.join(f'{count} {kind}' for kind, count in counts.items())}"
+
+
+def _draw_seam(seam: SeamConfig, host_width: int) -> list[str]:
+    width = seam.donor_config.hidden_size
+    return [
+        f"├─╮ seam {seam.name}: {seam.donor or seam.donor_config.model_type}",
+        f"│ ▽ input stitch {host_width} → {width}",
+        f"│ █ donor {_describe(seam.donor_config, seam.layers)}",
+        f"│ △ output stitch {width}{f' + {host_width} (bypass)' if seam.bypass else ''} → {host_width}",
+        f"⊕─╯ gate {seam.gate:g}",
+    ]
+
+
+def _draw(config: PreTrainedConfig) -> str:
+    text, seams = config.get_text_config(decoder=True), getattr(config, "seams", [])
+    host = getattr(config, "host_config", config)
+    towers = [key.removesuffix("_config") for key in host.sub_configs if getattr(host, key) not in (None, text)]
+    title = f"host: {config.host or host.model_type}" if host is not config else config.model_type
+    lines, start = (
+        [f"{title}, width {text.hidden_size}", " + ".join(["▼ embeddings", *(f"{x} tower" for x in towers)])],
+        0,
+    )
+    for end in sorted({seam.after_layer + 1 for seam in seams} | {text.num_hidden_layers}):
+        lines.append(f"█ {_describe(text, range(start, end))}")
+        lines += [line for seam in seams if seam.after_layer + 1 == end for line in _draw_seam(seam, text.hidden_size)]
+        start = end
+    return "\n".join([*lines, f"▼ final norm, head ({text.vocab_size:,} tokens)"])

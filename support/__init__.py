@@ -1,0 +1,1 @@
+"""Files, downloads, errors and progress bars, as all commands share them."""

@@ -1,0 +1,140 @@
+"""A published checkpoint, in a folder or on the Hub, whose files are fetched only when asked for."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from safetensors import SafetensorError, safe_open
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from ..configuration_families import build_config
+from ..configuration_oblivion import OblivionConfig
+from .errors import InputError, blaming, brief
+from .files import PathLike, read_json
+
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+class Source:
+    """`name` is a folder or a Hub id. A Hub repository is pinned to the commit that its config came from."""
+
+    def __init__(self, name: PathLike, revision: str | None = None) -> None:
+        folder = Path(name).expanduser()
+        self.folder = folder if folder.is_dir() else None
+        self.name, self.revision = (str(folder), None) if self.folder else (str(name), revision)
+        if folder.is_file():
+            raise InputError(f"{name} is a file. A model is a folder or a Hub id.")
+        config_file = self.require(CONFIG_NAME)
+        self.fields = PreTrainedConfig._decode_special_floats(read_json(config_file))
+        if not self.folder:
+            self.revision = config_file.parent.name
+
+    def find(self, filename: str) -> Path | None:
+        """The file, downloaded if need be, or None if the checkpoint has no such file."""
+        if self.folder:
+            return self.folder / filename if (self.folder / filename).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except GatedRepoError:
+            problem = "is gated. Accept its terms on the Hub, then run `hf auth login`"
+        except RevisionNotFoundError:
+            problem = f"has no revision {self.revision!r}"
+        except (RepositoryNotFoundError, HFValidationError):
+            problem = "is neither a folder nor a model on the Hub. If it is private, run `hf auth login`"
+        except LocalEntryNotFoundError as error:
+            if filename != CONFIG_NAME and not filename.endswith(".safetensors"):
+                return None  # offline, a cached repository has what the cache has
+            problem = f"is not a folder, and its {filename} is neither cached nor within reach on the Hub"
+            problem += f" ({brief(error.__cause__, 120)})" if error.__cause__ else ""
+        except EntryNotFoundError:
+            return None
+        except HfHubHTTPError as error:
+            problem = f"is not a folder, and the Hub refused it: {brief(error, 200)}"
+        raise InputError(f"{self.name} {problem}.")
+
+    def require(self, filename: str) -> Path:
+        """The file, downloaded if need be."""
+        if (path := self.find(filename)) is None:
+            raise InputError(f"{self.name} has no {filename}.")
+        return path
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        """The config, read by the installed classes and never by the checkpoint's own code."""
+        with blaming(self.name):
+            if self.fields.get("model_type") == OblivionConfig.model_type:
+                return OblivionConfig.from_dict(dict(self.fields))
+            return build_config(self.fields)
+
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """The file that holds each tensor. For a sharded checkpoint this fetches the index alone."""
+        if index := self.find(SAFE_WEIGHTS_INDEX_NAME):
+            shard_of = read_json(index).get("weight_map")
+            if not isinstance(shard_of, dict) or any(Path(str(name)).name != name for name in shard_of.values()):
+                raise InputError(f"{index} needs a weight_map that names files in its own folder.")
+            return shard_of
+        if not self.find(SAFE_WEIGHTS_NAME):
+            hint = "Pickled weights (.bin) are never loaded."
+            if self.fields.get("model_type") == OblivionConfig.model_type:
+                hint = "Make them with `oblivion fuse RECIPE OUT`."
+            raise InputError(f"{self.name} has no safetensors weights. {hint}")
+        with self.open(SAFE_WEIGHTS_NAME) as shard:
+            return dict.fromkeys(shard.keys(), SAFE_WEIGHTS_NAME)
+
+    def open(self, shard: str) -> Any:
+        """One safetensors file, opened for reading."""
+        path = self.require(shard)
+        try:
+            return safe_open(path, "pt")
+        except SafetensorError as error:
+            raise InputError(f"{path} is cut off or damaged ({brief(error)}). Fetch it again.") from None
+
+    def fetch_weights(self) -> list[str]:
+        """Fetch every shard and check that it is whole. Returns their names."""
+        shards = sorted(set(self.shard_of.values()))
+        for shard in shards:
+            self.open(shard)
+        return shards
+
+    def tokenizer(self) -> Any:
+        """The tokenizer, which must exist: Transformers would make up an empty one."""
+        if not any(map(self.find, TOKENIZER_FILES)):
+            raise InputError(f"{self.name} has no tokenizer files.")
+        return self._load(AutoTokenizer)
+
+    def save_companions(self, folder: Path) -> None:
+        """Write the generation settings, and the tokenizer or processor, into `folder`, as far as there are any.
+
+        They are saved afresh, not copied, so that they name their own classes and need no model type to load.
+        """
+        if any(map(self.find, PROCESSOR_FILES)):
+            self._load(AutoProcessor).save_pretrained(folder)
+        elif any(map(self.find, TOKENIZER_FILES)):
+            self.tokenizer().save_pretrained(folder)
+        if path := self.find(GENERATION_CONFIG_NAME):
+            generation = GenerationConfig.from_dict(read_json(path))
+        else:
+            generation = GenerationConfig.from_model_config(self.config)
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)  # `save_pretrained` rejects some published settings
+
+    def _load(self, auto_class: Any) -> Any:
+        with blaming(self.name):
+            try:
+                return auto_class.from_pretrained(
+                    self.name, revision=self.revision, trust_remote_code=False, config=self.config
+                )
+            except ImportError as error:
+                raise InputError(f"The processor of {self.name} needs the `media` extra: {brief(error, 200)}") from None

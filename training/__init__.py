@@ -1,0 +1,1 @@
+"""Reading data, training on it and scoring it."""
