@@ -1,0 +1,60 @@
+import logging
+import os
+import tempfile
+
+# Set before Transformers is imported: remote code is cached by folder name, and tests reuse names.
+MODULES = tempfile.TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = MODULES.name
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+import torch  # noqa: E402
+
+import oblivion  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def no_logged_deprecations():
+    """Transformers logs many of its deprecations instead of raising warnings."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("transformers")
+    logger.addHandler(handler)
+    torch.manual_seed(0)
+    yield
+    logger.removeHandler(handler)
+    stocks_own = "Passing `generation_config` together with"  # assisted decoding does that to any assistant
+    assert not [text for text in messages if "deprecated" in text.lower() and not text.startswith(stocks_own)]
+
+
+@pytest.fixture(params=tiny.MODELS)
+def model(request):
+    return tiny.MODELS[request.param]()
+
+
+@pytest.fixture(scope="session")
+def parents(tmp_path_factory):
+    """A folder of small published checkpoints: sharded, multimodal, tied, and with experts stored one by one."""
+    root = tmp_path_factory.mktemp("parents")
+    for seed, name in enumerate(["glimmer", "qwen", "gemma", "gpt2", "llama", "mixtral"]):
+        tiny.stock(getattr(tiny, name)(), seed).save_pretrained(root / name, max_shard_size="40kB")
+        merges = [("t", "h"), ("th", "e"), ("i", "n")] if name == "llama" else []
+        (tiny.glimmer_processor() if name == "glimmer" else tiny.tokenizer(merges)).save_pretrained(root / name)
+    return root
+
+
+@pytest.fixture(scope="session")
+def recipe(parents):
+    return {"host": str(parents / "gpt2"), "seams": [tiny.seam("llama", str(parents / "llama"), 1, 2, 1)]}
+
+
+@pytest.fixture(scope="session")
+def fused(recipe, tmp_path_factory):
+    return oblivion.fuse(recipe, tmp_path_factory.mktemp("fused") / "model")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "corpus.txt"
+    path.write_text("".join(f"the {n} thin things in the tin make {n * n}\n" for n in range(40)))
+    return path

@@ -1,0 +1,83 @@
+import json
+import re
+import shutil
+
+import pytest
+import tiny
+import torch
+from processes import run_script
+from safetensors.torch import load_file, save_file
+
+
+def tensors(model):
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def test_a_folder_loads_alone_as_a_hub_snapshot_and_after_a_second_save(tmp_path):
+    ids, commit = tiny.ids(1, 20), "c0ffee" * 6 + "abcd"
+    for name, build in tiny.MODELS.items():
+        model = build()
+        model.save_pretrained(tmp_path / name)
+        save_file({"ids": ids, "logits": model(ids).logits.detach()}, tmp_path / f"{name}.safetensors")
+        repo = tmp_path / "hub" / f"models--someone--{name}"
+        shutil.copytree(tmp_path / name, repo / "snapshots" / commit)
+        (repo / "refs").mkdir()
+        (repo / "refs" / "main").write_text(commit)
+    hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_MODULES_CACHE": str(tmp_path / "code")}
+    assert run_script("load_alone.py", tmp_path, *tiny.MODELS, cwd=tmp_path, **hub).count("loaded") == len(tiny.MODELS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_tensor_comes_back_bit_for_bit(model, dtype, tmp_path):
+    model = tiny.scramble(type(model)._from_config(model.config, dtype=dtype))
+    model.save_pretrained(tmp_path, max_shard_size="100kB")
+    loaded = type(model).from_pretrained(tmp_path)
+    assert loaded.dtype == dtype
+    torch.testing.assert_close(tensors(loaded), tensors(model), atol=0, rtol=0)
+    assert {x.dtype for name, x in tensors(loaded).items() if "inv_freq" in name} == {torch.float32}
+
+
+@pytest.mark.parametrize("fault", ["missing", "misshapen"])
+def test_a_bad_tensor_is_named(model, fault, tmp_path):
+    model.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    name = [name for name in weights if name.endswith("down_proj.weight")][-1]
+    if fault == "missing":
+        del weights[name]
+    else:
+        weights[name] = weights[name][1:]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=re.escape(name)):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_later_format_is_refused(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    assert fields["format_version"] == 1
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format_version 2"):
+        type(model).from_pretrained(tmp_path)
+
+
+def unsplittable_parts(module, whole_classes, prefix=""):
+    for name, child in module.named_children():
+        has_own_weights = list(child.parameters(recurse=False)) or list(child.buffers(recurse=False))
+        if type(child).__name__ in whole_classes or has_own_weights:
+            yield prefix + name
+        else:
+            yield from unsplittable_parts(child, whole_classes, f"{prefix}{name}.")
+
+
+@pytest.mark.parametrize("split", ["even", "odd", "auto"])
+def test_disk_offload_gives_the_unsplit_logits(model, split, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    parts = unsplittable_parts(model, model._no_split_modules)
+    places = {name: "disk" if n % 2 == (split == "odd") else "cpu" for n, name in enumerate(parts)}
+    budget = {"cpu": model.get_memory_footprint() * 2 // 3}
+    options = {"device_map": "auto", "max_memory": budget} if split == "auto" else {"device_map": places}
+    loaded = type(model).from_pretrained(tmp_path / "model", offload_folder=tmp_path / "offload", **options)
+    assert "disk" in loaded.hf_device_map.values()
+    ids = tiny.ids(2, 14)
+    tiny.close(loaded(ids).logits, model(ids).logits)
+    assert torch.equal(loaded.generate(ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))

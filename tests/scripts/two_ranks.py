@@ -1,0 +1,48 @@
+"""Trains each model for two steps on two ranks that see different things, and compares with one process."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import tiny
+import torch
+from transformers import Trainer, TrainingArguments
+
+
+def batch(model, rank):
+    """Rank 0 has a picture if the model takes one. Rank 1 has one repeated token, so few experts."""
+    inputs = {"input_ids": tiny.ids(1, 9) if rank == 0 else torch.full((1, 3), 77)}
+    if rank == 0 and "image" in model.input_modalities:
+        picture = (tiny.ids(3, 28, 56)).to(torch.uint8)
+        inputs = dict(tiny.glimmer_processor()(text="see <|patch|> now", images=picture, return_tensors="pt"))
+    return inputs | {"labels": inputs["input_ids"]}
+
+
+arguments = TrainingArguments(
+    sys.argv[1],
+    use_cpu=True,
+    ddp_backend="gloo",
+    max_steps=2,
+    per_device_train_batch_size=1,
+    optim="sgd",
+    learning_rate=0.1,
+    lr_scheduler_type="constant",
+    max_grad_norm=0,
+    save_strategy="no",
+    remove_unused_columns=False,
+    report_to="none",
+)
+for name, build in tiny.MODELS.items():
+    model, alone = build(), build().train()
+    Trainer(model, arguments, lambda ranks, model=model: batch(model, ranks[0]), [0, 1]).train()
+
+    optimizer, batches = torch.optim.SGD(alone.parameters(), lr=0.1), [batch(alone, rank) for rank in (0, 1)]
+    count = sum(inputs["labels"].numel() - 1 for inputs in batches)
+    for _ in range(2):
+        optimizer.zero_grad()
+        sum(alone(**inputs, num_items_in_batch=count).loss for inputs in batches).backward()
+        optimizer.step()
+    tiny.close(model.state_dict(), alone.state_dict(), 1e-3)
+    print("agreed", name, flush=True)
+torch.distributed.destroy_process_group()

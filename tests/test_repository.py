@@ -1,0 +1,64 @@
+"""The repository as a Hub model repo, and as a package."""
+
+import ast
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from processes import run
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from oblivion.fusing.recipe import read_recipe
+
+ROOT = Path(__file__).parents[1]
+TRAVELLING = sorted(path for path in ROOT.glob("*.py") if path.name != "__init__.py")
+
+
+def test_the_flagship_builds_from_the_root_as_its_recipe_says():
+    config = AutoConfig.from_pretrained(ROOT, trust_remote_code=True)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+    recipe = read_recipe(ROOT / "recipes" / "oblivion.yaml")
+    assert config.host == recipe.host
+    for seam, wanted in zip(config.seams, recipe.seams, strict=True):
+        assert vars(wanted).items() <= vars(seam).items()
+    read_per_token = (model.host.model.language_model.layers, model.host.lm_head, model.seams)
+    assert round(sum(x.numel() for part in read_per_token for x in part.parameters()) / 1e9, 1) == 38.6
+    assert model.host.model.vision_tower.num_parameters() > 1.8e9
+    assert model.dtype == torch.bfloat16
+
+
+def test_the_weightless_root_says_how_to_make_weights():
+    with pytest.raises(OSError, match="oblivion fuse"):
+        AutoModelForCausalLM.from_pretrained(ROOT, trust_remote_code=True)
+
+
+@pytest.mark.parametrize("path", TRAVELLING, ids=lambda path: path.name)
+def test_root_modules_import_only_what_the_remote_code_loader_can_follow(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            assert node.level == 1
+            assert ROOT / f"{node.module}.py" in TRAVELLING
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
+
+
+def test_the_wheel_runs_the_main_job_outside_the_checkout(recipe, corpus, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert not [name for name in wheel.namelist() if "tests" in name]
+        wheel.extractall(tmp_path / "site")
+    script = f"""
+import oblivion, transformers
+assert "site" in oblivion.__file__
+oblivion.train(oblivion.fuse({recipe}, "fused"), {str(corpus)!r}, "trained", tokens=200)
+load = transformers.AutoModelForCausalLM.from_pretrained
+print(type(load("trained", trust_remote_code=True)).__module__.partition(".")[0])
+oblivion.register()
+print(type(load("trained")).__module__)
+"""
+    said = run(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert said.split() == ["transformers_modules", "oblivion.modeling_oblivion"]

@@ -1,0 +1,104 @@
+import math
+import shutil
+
+import pytest
+import tiny
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+import oblivion
+from oblivion import InputError
+from oblivion.training import trainer
+
+OPTIONS = {"tokens": 2000, "seq_len": 64, "save_minutes": 1e-9}
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def interrupted(monkeypatch, *args, writes, **options):
+    """Train, and stop in the middle of writing a checkpoint."""
+    left = iter(range(writes))
+
+    def save_file(tensors, path):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        real(tensors, path)
+
+    real = trainer.save_file
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer, "save_file", save_file)
+        oblivion.train(*args, **options)
+
+
+@pytest.fixture(scope="module")
+def trained(fused, corpus, tmp_path_factory):
+    return oblivion.train(fused, corpus, tmp_path_factory.mktemp("trained") / "model", **OPTIONS)
+
+
+def test_the_stitches_alone_change_and_the_folder_is_complete(fused, trained):
+    before, after = weights(fused), weights(trained)
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        name for name in before if "put_stitch" in name
+    }
+    assert {path.name for path in trained.iterdir()} == {path.name for path in fused.iterdir()}
+    assert list(trained.parent.iterdir()) == [trained]
+    assert tf.AutoModelForCausalLM.from_pretrained(trained, trust_remote_code=True).config.use_cache
+
+
+def test_eval_agrees_with_the_stock_host_and_shows_the_gain(trained, parents, corpus):
+    host = tf.AutoModelForCausalLM.from_pretrained(parents / "gpt2")
+    rows = torch.tensor([*tiny.tokenizer()(corpus.read_text().strip()).input_ids, 2]).split(64)
+    count = sum(len(row) - 1 for row in rows)
+    want = sum(host(row[None], labels=row[None]).loss.item() * (len(row) - 1) for row in rows) / count
+    result = oblivion.eval(trained, corpus, seq_len=64)
+    assert (result["host_loss"], result["tokens"]) == (pytest.approx(want, abs=1e-5), count)
+    assert result["loss"] < want - 0.3
+    assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    assert oblivion.eval(parents / "gpt2", corpus, seq_len=64)["loss"] == pytest.approx(want, abs=1e-5)
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, tmp_path, monkeypatch, capsys):
+    out, run = tmp_path / "out", tmp_path / "out.run"
+    interrupted(monkeypatch, fused, corpus, out, writes=7, **OPTIONS)
+    assert not out.exists()
+    (checkpoint,) = trainer.checkpoints_in(run)
+    assert {path.suffix for path in checkpoint.iterdir()} == {".safetensors", ".json"}
+    assert set(load_file(checkpoint / trainer.WEIGHTS)) == {name for name in weights(fused) if "put_stitch" in name}
+    with pytest.raises(InputError, match="different batch_size"):
+        oblivion.train(fused, corpus, out, batch_size=2, **OPTIONS)
+    oblivion.train(fused, corpus, out, **OPTIONS)
+    assert "Resuming from" in capsys.readouterr().err
+    tiny.close(weights(out), weights(trained), 0)
+
+
+def test_a_whole_model_with_dropout_trains_and_resumes_in_bf16(corpus, tmp_path, monkeypatch):
+    tiny.stock(tiny.llama(attention_dropout=0.3)).bfloat16().save_pretrained(source := tmp_path / "source")
+    tiny.tokenizer().save_pretrained(source)
+    options = OPTIONS | {"tokens": 1000, "learning_rate": 0.01}
+    unbroken = weights(oblivion.train(source, corpus, tmp_path / "unbroken", **options))
+    interrupted(monkeypatch, source, corpus, tmp_path / "resumed", writes=4, **options)
+    tiny.close(weights(oblivion.train(source, corpus, tmp_path / "resumed", **options)), unbroken, 0)
+    assert all(x.dtype == torch.bfloat16 and not torch.equal(x, weights(source)[name]) for name, x in unbroken.items())
+
+
+def test_a_diverging_run_stops_and_writes_nothing(fused, corpus, tmp_path):
+    with pytest.raises(InputError, match="not finite"):
+        oblivion.train(fused, corpus, tmp_path / "out", learning_rate=1e30, full=True, tokens=2000)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_is_not_a_run_is_left_alone(fused, corpus, tmp_path):
+    shutil.copytree(fused, tmp_path / "out.run")
+    with pytest.raises(InputError, match="in the way"):
+        oblivion.train(fused, corpus, tmp_path / "out")
+    assert (tmp_path / "out.run" / "config.json").exists()
+
+
+@pytest.mark.parametrize(("options", "message"), [({"tokens": 0}, "tokens must"), ({"seq_len": 97}, "at most 96")])
+def test_bad_options_are_refused(fused, corpus, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        oblivion.train(fused, corpus, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,161 @@
+"""Small models with random weights that are large enough to show a fault."""
+
+import copy
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from oblivion import OblivionConfig, OblivionForCausalLM
+
+VOCAB = 288
+WINDOW = 4
+SPECIAL = [
+    *("<pad>", "<s>", "</s>", "<|turn|>", "<|patch|>", "<|video|>"),
+    *("<|image_start|>", "<|image_end|>", "<|vid_start|>", "<|vid_end|>", "<|vid_frame_separator|>"),
+]
+TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
+TEMPLATE = (
+    "<s>{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{{ '<|turn|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def tokenizer(merges=(), chat_template=TEMPLATE):
+    """One token a byte, plus `merges`."""
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, list(merges)))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tf.TokenizersBackend(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=SPECIAL[3:],
+        chat_template=chat_template,
+    )
+
+
+def glimmer():
+    text = {"hidden_size": 32, "num_hidden_layers": 4, "head_dim": 8, "sliding_window": WINDOW, "qk_scale_factor": 1.3}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    return tf.MuseGlimmerConfig(
+        text_config=TOKENS | HEADS | text | {"final_logit_softcapping": 5.0, "output_multiplier": 1.7},
+        vision_config=vision | {"pos_emb_height": 4, "pos_emb_width": 4},
+        out_hidden_size=64,
+        projector_hidden_size=16,
+        image_token_id=SPECIAL.index("<|patch|>"),
+        video_token_id=SPECIAL.index("<|video|>"),
+    )
+
+
+def glimmer_processor():
+    images, videos = tf.MuseGlimmerImageProcessor(), tf.MuseGlimmerVideoProcessor()
+    return tf.MuseGlimmerProcessor(images, videos, tokenizer(), chat_template=TEMPLATE)
+
+
+def qwen():
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0], "partial_rotary_factor": 0.25}
+    text = {"hidden_size": 24, "num_hidden_layers": 8, "head_dim": 16, "linear_num_value_heads": 4}
+    return tf.Qwen3_5Config(
+        text_config=TOKENS | HEADS | linear | text | {"rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 24},
+        image_token_id=SPECIAL.index("<|patch|>"),
+        video_token_id=SPECIAL.index("<|video|>"),
+        vision_start_token_id=SPECIAL.index("<|image_start|>"),
+        vision_end_token_id=SPECIAL.index("<|image_end|>"),
+    )
+
+
+def gemma(**changes):
+    fields = {
+        "hidden_size": 40,
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "sliding_window": WINDOW - 1,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    }
+    return tf.Gemma4TextConfig(**TOKENS | HEADS | fields | changes)
+
+
+def gpt2():
+    return tf.GPT2Config(
+        **TOKENS, n_embd=32, n_layer=3, n_head=4, n_positions=96, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0
+    )
+
+
+def llama(**changes):
+    return tf.LlamaConfig(**TOKENS | HEADS | {"hidden_size": 24, "num_hidden_layers": 4} | changes)
+
+
+def mixtral():
+    return tf.MixtralConfig(**TOKENS | HEADS, hidden_size=32, num_hidden_layers=3, num_local_experts=4)
+
+
+@torch.no_grad()
+def scramble(model, seed=0):
+    """Unit gain for matrices, and every norm weight, bias and output stitch moved off its neutral value."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim > 1:
+            tensor.copy_(noise * tensor.shape[-1] ** -0.5)
+        elif "k_norm" in name or "q_norm" in name:
+            tensor.mul_(0.5).add_(0.1 * noise)  # Gemma 4 does not scale its scores, and would saturate
+        elif "A_log" in name:
+            tensor.copy_(noise - 2)  # slow decay, so that old recurrent state matters
+        elif tensor.is_floating_point():
+            tensor.add_(0.2 * noise)
+    return model.eval()
+
+
+def stock(config, seed=0):
+    multimodal = type(config) in tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = tf.AutoModelForImageTextToText if multimodal else tf.AutoModelForCausalLM
+    return scramble(auto.from_config(copy.deepcopy(config)), seed)
+
+
+def seam(name, donor, first, last, after, **more):
+    key = "donor_config" if isinstance(donor, tf.PreTrainedConfig) else "donor"
+    return {"name": name, key: donor, "first_layer": first, "last_layer": last, "after_layer": after, **more}
+
+
+def fusion(host, *seams, head=None):
+    return scramble(OblivionForCausalLM(OblivionConfig(host_config=host, seams=seams, head=head)))
+
+
+def flagship():
+    """The flagship's three families. Each block starts in the middle of its donor's pattern of layers."""
+    seams = seam("qwen", qwen(), 2, 4, 1), seam("gemma", gemma(), 1, 3, 2, gate=0.7, bypass=True)
+    return fusion(glimmer(), *seams, head={"scale": 1.7, "softcap": 5.0})
+
+
+def attention_only():
+    """Learned positions and tied embeddings in the host, and two seams after one layer."""
+    return fusion(gpt2(), seam("llama", llama(), 0, 1, 1), seam("gemma", gemma(), 3, 5, 1))
+
+
+# Every model in this table runs the suite in tests/equalities.
+MODELS = {"flagship": flagship, "attention_only": attention_only}
+
+
+def ids(*shape, seed=0):
+    return torch.randint(len(SPECIAL), 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def close(got, want, tolerance=2e-4):
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+
+
+def gradients(model, **inputs):
+    """The loss, and its gradient for each weight that has one."""
+    model.zero_grad()
+    loss = model(**inputs).loss
+    loss.backward()
+    return {"loss": loss.detach()} | {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
