@@ -8,38 +8,58 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .configuration_oblivion import OblivionConfig, SeamConfig
+    from .configuration_rnj1 import Rnj1Config
+    from .configuration_step3p5 import Step3p5Config
+    from .fusing.adopt import adopt
     from .fusing.fuse import fuse
     from .modeling_oblivion import OblivionForCausalLM
+    from .modeling_rnj1 import Rnj1ForCausalLM
+    from .modeling_step3p5 import Step3p5ForCausalLM
     from .running.inspection import inspect
     from .running.loading import register
     from .running.talking import chat, generate
     from .support.errors import InputError
+    from .training.balancing import BalanceExperts, plan_placement
     from .training.evaluation import eval
     from .training.train import train
 
 _MODULES = {
+    "BalanceExperts": "training.balancing",
     "InputError": "support.errors",
     "OblivionConfig": "configuration_oblivion",
     "OblivionForCausalLM": "modeling_oblivion",
+    "Rnj1Config": "configuration_rnj1",
+    "Rnj1ForCausalLM": "modeling_rnj1",
     "SeamConfig": "configuration_oblivion",
+    "Step3p5Config": "configuration_step3p5",
+    "Step3p5ForCausalLM": "modeling_step3p5",
+    "adopt": "fusing.adopt",
     "chat": "running.talking",
     "eval": "training.evaluation",
     "fuse": "fusing.fuse",
     "generate": "running.talking",
     "inspect": "running.inspection",
+    "plan_placement": "training.balancing",
     "register": "running.loading",
     "train": "training.train",
 }
 __all__ = [
+    "BalanceExperts",
     "InputError",
     "OblivionConfig",
     "OblivionForCausalLM",
+    "Rnj1Config",
+    "Rnj1ForCausalLM",
     "SeamConfig",
+    "Step3p5Config",
+    "Step3p5ForCausalLM",
+    "adopt",
     "chat",
     "eval",
     "fuse",
     "generate",
     "inspect",
+    "plan_placement",
     "register",
     "train",
 ]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, GenerationConfig, GenerationMixin
+from transformers import Cache, GenerationConfig
 
+from .generation_base import BaseGenerationMixin
 from .layers_cache import add_blocks
 
 
@@ -14,18 +15,11 @@ def _repeat_rows(gates: Any, times: int) -> Any:
     return gates.repeat_interleave(times, dim=0) if isinstance(gates, Tensor) and gates.ndim else gates
 
 
-def _without_gates(model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in model_kwargs.items() if key != "gates"}
-
-
-class OblivionGenerationMixin(GenerationMixin):
+class OblivionGenerationMixin(BaseGenerationMixin):
     """Hands every step of `generate` that depends on the host's family to the host."""
 
-    def prepare_inputs_for_generation(
-        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, gates: Any = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        """The host's inputs for one step, and the gates."""
-        inputs = self.host.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+    def _inputs_for_step(self, input_ids: Tensor, gates: Any = None, **kwargs: Any) -> dict[str, Any]:
+        inputs = self.host.prepare_inputs_for_generation(input_ids, **kwargs)
         # For a static cache the host expands the mask to fit its own layers. Each stack must do that itself.
         mask = kwargs.get("attention_mask")
         return inputs | {"attention_mask": None if mask is None else mask.to(input_ids.device), "gates": gates}
@@ -34,7 +28,7 @@ class OblivionGenerationMixin(GenerationMixin):
         gates = model_kwargs.get("gates")
         if any(getattr(gate, "ndim", 0) > 1 for gate in (gates.values() if isinstance(gates, dict) else [gates])):
             raise ValueError("generate takes a gate per seam or per row. A gate per token works only in forward.")
-        self.host._validate_model_kwargs(_without_gates(model_kwargs))
+        self.host._validate_model_kwargs({key: value for key, value in model_kwargs.items() if key != "gates"})
 
     def _expand_inputs_for_generation(self, expand_size: int = 1, gates: Any = None, **kwargs: Any) -> tuple:
         input_ids, model_kwargs = self.host._expand_inputs_for_generation(expand_size=expand_size, **kwargs)
@@ -42,8 +36,8 @@ class OblivionGenerationMixin(GenerationMixin):
             model_kwargs["gates"] = _repeat_rows(gates, expand_size)
         return input_ids, model_kwargs
 
-    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
-        return super()._get_candidate_generator(*args, model_kwargs=_without_gates(model_kwargs), **kwargs)
+    def _mtp_drafter(self, **kwargs: Any) -> Any:
+        return self.host._get_candidate_generator(**kwargs)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.host._prepare_position_ids_for_generation(*args, **kwargs)

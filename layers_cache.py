@@ -47,7 +47,11 @@ def add_blocks(cache: Cache, config: OblivionConfig, static_length: int | None =
 
 def _view(cache: Cache, layers: list) -> Cache:
     view = Cache(layers=layers)
-    if cache.offloading and any(_is_attention(x) and not (cache.only_non_sliding and x.is_sliding) for x in layers):
+    # Each layer fetches the next. One that is alone would fetch itself, and be read before it arrives.
+    if (
+        cache.offloading
+        and len({x for x in filter(_is_attention, layers) if not (cache.only_non_sliding and x.is_sliding)}) > 1
+    ):
         view.offloading = True
         view.only_non_sliding, view.prefetch_stream = cache.only_non_sliding, cache.prefetch_stream
     return view

@@ -1,30 +1,42 @@
 """What every model in this repository needs in order to behave well as remote code."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.masking_utils import find_packed_sequence_indices
 
 
-def name_some(names: Any, most: int = 5) -> str:
+def name_some(names: Iterable[str], most: int = 5) -> str:
     """List the first few of `names` for an error message."""
     names = sorted(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def is_packed(position_ids: Tensor | None, attention_mask: Tensor | None) -> bool:
-    """Whether some row holds several documents: its positions restart, and no padding explains that.
+def zero_from(idle: Iterable[nn.Module]) -> Tensor | float:
+    """A zero that depends on the weights of modules that did not run. DDP waits for a gradient for each weight."""
+    if not (torch.is_grad_enabled() and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0.0
+    # Sharded weights are of a subclass, and FSDP does not wait for them.
+    weights = (x for module in idle for x in module.parameters() if x.requires_grad and type(x) is nn.Parameter)
+    return sum((weight.flatten()[:0].sum() for weight in weights), 0.0)
 
-    A compiled graph cannot look at values, so there the answer is whether the rows could be packed.
-    """
-    if position_ids is None or position_ids.shape[-1] == 1:
-        return False
-    if torch.compiler.is_compiling():
-        return attention_mask is None
-    unpadded = attention_mask is None or bool(attention_mask.all())
-    return unpadded and find_packed_sequence_indices(position_ids) is not None
+
+class Float32Module(nn.Module):
+    """A module whose tensors named in `float32_names` follow it between devices, but ignore `.half()` and the like."""
+
+    float32_names: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = [getattr(self, name) for name in self.float32_names]
+
+        def spare(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_cast = changed.dtype != tensor.dtype and any(tensor is other for other in kept)
+            return tensor.to(changed.device) if is_cast else changed
+
+        return super()._apply(spare, recurse)
 
 
 class StrictPreTrainedModel(PreTrainedModel):
@@ -43,9 +55,11 @@ class StrictPreTrainedModel(PreTrainedModel):
         if cls.__module__.startswith("torch."):
             cls.__module__, cls.__name__ = cls.__bases__[-1].__module__, cls.__bases__[-1].__name__
 
-    def save_pretrained(self, *args: Any, save_original_format: bool = False, **kwargs: Any) -> None:
+    def save_pretrained(
+        self, save_directory: Any, *args: Any, save_original_format: bool = False, **kwargs: Any
+    ) -> None:
         """Save tensors under their in-memory names by default, since `Trainer` resumes from no others."""
-        super().save_pretrained(*args, save_original_format=save_original_format, **kwargs)
+        super().save_pretrained(save_directory, *args, save_original_format=save_original_format, **kwargs)
 
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: dict[str, Any] | None = None, *args: Any, **kwargs: Any

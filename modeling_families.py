@@ -10,9 +10,22 @@ from transformers import (
     PreTrainedModel,
 )
 
+from .modeling_decoder import DecoderForCausalLM
+from .modeling_rnj1 import Rnj1ForCausalLM
+from .modeling_step3p5 import Step3p5ForCausalLM
+
+OWN_MODELS = (Rnj1ForCausalLM, Step3p5ForCausalLM)
+
+
+def own_model_class(config: PreTrainedConfig) -> type[DecoderForCausalLM] | None:
+    """This repository's class for `config`, if it has one. By name, as each loaded folder has classes of its own."""
+    return next((model for model in OWN_MODELS if model.config_class.__name__ == type(config).__name__), None)
+
 
 def language_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class that predicts tokens for `config`, with its towers if it has any."""
+    if own := own_model_class(config):
+        return own
     if not config.is_encoder_decoder:
         for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
             if type(config) in mapping:
@@ -27,16 +40,19 @@ def build_language_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 def build_stack(config: PreTrainedConfig) -> PreTrainedModel:
     """The text stack for a text config: embeddings, layers and final norm, but no head."""
-    if type(config) in MODEL_MAPPING:
-        return MODEL_MAPPING[type(config)]._from_config(config, dtype=torch.get_default_dtype())
+    own = own_model_class(config)
+    if stack_class := own.stack_class if own else MODEL_MAPPING.get(type(config), None):
+        return stack_class._from_config(config, dtype=torch.get_default_dtype())
     return build_language_model(config).base_model
 
 
 def find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The text layers of `model`, and their path in it."""
-    depth = model.config.get_text_config(decoder=True).num_hidden_layers
+    config = model.config.get_text_config(decoder=True)
+    depth = config.num_hidden_layers
+    with_drafts = depth + (getattr(config, "num_nextn_predict_layers", 0) or 0)  # those may follow in the same list
     in_decoder = set(model.get_decoder().modules())
     for path, module in model.named_modules():
-        if module in in_decoder and isinstance(module, nn.ModuleList) and len(module) == depth:
+        if module in in_decoder and isinstance(module, nn.ModuleList) and len(module) in (depth, with_drafts):
             return path, module
     raise ValueError(f"{type(model).__name__} does not keep its {depth} layers in one list.")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, initialization
-from transformers.masking_utils import find_packed_sequence_indices
 from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
@@ -15,8 +14,9 @@ from .generation_oblivion import OblivionGenerationMixin
 from .layers_block import stream_of
 from .layers_cache import add_blocks, has_recurrent_state, split_cache
 from .layers_loss import cap_logits, loss_from_logits, loss_in_pieces, next_tokens, too_many_logits
+from .layers_packing import document_starts, is_packed
 from .layers_seam import Seam
-from .modeling_base import StrictPreTrainedModel, is_packed
+from .modeling_base import StrictPreTrainedModel
 from .modeling_families import build_language_model, find_layers
 
 Gate = float | Tensor
@@ -158,8 +158,10 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
             raise ValueError("A fusion takes a 2D attention_mask, from which the host and each block build their own.")
         positions = _text_positions(position_ids)
         use_cache = self.config.use_cache if use_cache is None else use_cache
-        if self._must_keep_documents_apart(positions, attention_mask, cache):
-            attention_mask, use_cache = None, False  # with either, stock masks ignore where documents begin
+        if is_packed(positions, attention_mask, cache):
+            attention_mask, use_cache = None, False
+            if self.is_recurrent:
+                self._refuse_packing(positions)
         if cache is None and use_cache and not (self.training and self.gradient_checkpointing):
             cache = DynamicCache()
         host_cache, caches = (None, {}) if cache is None else split_cache(add_blocks(cache, self.config), self.config)
@@ -215,17 +217,10 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
             return torch.arange(tokens.shape[1], device=tokens.device)[-keep:]
         return keep
 
-    def _must_keep_documents_apart(self, positions: Tensor | None, mask: Tensor | None, cache: Cache | None) -> bool:
-        compiling = torch.compiler.is_compiling()
-        if (compiling and cache is not None) or not is_packed(positions, mask):
-            return False
-        if cache is not None:
-            raise ValueError("Packed documents cannot share a cache. Leave out `cache`, or give each a row of its own.")
-        if self.is_recurrent and compiling:
-            torch._assert_async((find_packed_sequence_indices(positions) == 0).all(), NO_PACKING)
-        elif self.is_recurrent:
+    def _refuse_packing(self, positions: Any) -> None:
+        if not torch.compiler.is_compiling():
             raise ValueError(NO_PACKING)
-        return True
+        torch._assert_async(~document_starts(positions).any(), NO_PACKING)
 
     def _gates(self, gates: Gate | dict[str, Gate] | None, shape: torch.Size) -> dict[str, Gate]:
         """Each seam's gate, as a number or a tensor that broadcasts against [rows, tokens, width]."""

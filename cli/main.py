@@ -42,6 +42,16 @@ def fuse(
 
 
 @app.command()
+def adopt(
+    source: Annotated[str, Argument(help="A published checkpoint: a folder or Hub id.")],
+    out: Annotated[Path, Argument(help="The folder to create.")],
+    revision: Annotated[str | None, Option(help="A Hub branch, tag or commit.")] = None,
+) -> None:
+    """Make a published checkpoint load through Oblivion's code, linking its weights."""
+    note(f"Wrote {oblivion.adopt(source, out, revision=revision)}.")
+
+
+@app.command()
 def train(
     model: Model,
     data: Data,

@@ -13,10 +13,11 @@ from .plan import on_meta
 
 VOCAB = 256
 WINDOW = 4
+VOCABS = ("vocab_size", "vocab_size_per_layer_input")
 SPANS = ("sliding_window", "chunk_size", "mamba_chunk_size")
 INNER_WIDTHS = (
     *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "ffn_dim", "n_inner"),
-    *("q_lora_rank", "kv_lora_rank"),
+    *("q_lora_rank", "kv_lora_rank", "share_expert_dim"),
 )
 
 
@@ -26,7 +27,7 @@ def _shrink(config: PreTrainedConfig, level: int) -> PreTrainedConfig:
     key = next((key for key in config.sub_configs if getattr(config, key) is text), None)
     changes: dict[str, Any] = {}
     if level >= 1:
-        changes = dict.fromkeys(INNER_WIDTHS, 32) | dict.fromkeys(SPANS, WINDOW) | {"vocab_size": VOCAB}
+        changes = dict.fromkeys(INNER_WIDTHS, 32) | dict.fromkeys(SPANS, WINDOW) | dict.fromkeys(VOCABS, VOCAB)
         changes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if level >= 2:
         changes["hidden_size"] = 8 * text.per_layer_config[0].num_attention_heads

@@ -58,7 +58,7 @@ def inspect(model_or_recipe: PathLike | dict[str, Any], *, context: int | None =
     else:
         config = Source(model_or_recipe).config
     with blaming(model_or_recipe):
-        model = on_meta(model_class(config), config, attn_implementation="eager")
+        model = on_meta(model_class(config), config, attn_implementation="eager", experts_implementation="batched_mm")
     context = context or min(8192, context_length(config) or 8192)
 
     parts = {}

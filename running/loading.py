@@ -11,14 +11,19 @@ from ..configuration_oblivion import OblivionConfig
 from ..modeling_base import name_some
 from ..modeling_families import language_model_class
 from ..modeling_oblivion import OblivionForCausalLM
+from ..modeling_rnj1 import Rnj1ForCausalLM
 from ..support.errors import InputError, blaming
 from ..support.source import Source
 
 
 def register() -> None:
-    """Make the Auto classes load fusions with the installed code, in place of the copy in each checkpoint."""
-    AutoConfig.register(OblivionConfig.model_type, OblivionConfig, exist_ok=True)
-    AutoModelForCausalLM.register(OblivionConfig, OblivionForCausalLM, exist_ok=True)
+    """Make the Auto classes load fusions and RNJ-1 with the installed code, in place of each checkpoint's copy.
+
+    The other models' types are Transformers' own, and stay so. Load those through their classes here.
+    """
+    for model in (OblivionForCausalLM, Rnj1ForCausalLM):
+        AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+        AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
 
 
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:

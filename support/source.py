@@ -20,11 +20,24 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from ..configuration_families import build_config
 from ..configuration_oblivion import OblivionConfig
+from ..configuration_rnj1 import Rnj1Config
 from .errors import InputError, blaming, brief
 from .files import PathLike, read_json
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+def _mend_rnj1(generation: GenerationConfig, tokenizer: Any) -> None:
+    """The published files carry Gemma's special ids, which are ordinary tokens here, and a cache that is no more."""
+    special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        stated = getattr(generation, name)
+        if not set(stated if isinstance(stated, list) else [stated]) <= special:
+            setattr(generation, name, getattr(tokenizer, name))
+    if generation.cache_implementation == "hybrid":
+        generation.cache_implementation = None
+    generation._from_model_config = False  # or loading would take the config's ids again
 
 
 class Source:
@@ -128,6 +141,8 @@ class Source:
             generation = GenerationConfig.from_dict(read_json(path))
         else:
             generation = GenerationConfig.from_model_config(self.config)
+        if self.config.model_type == Rnj1Config.model_type and any(map(self.find, TOKENIZER_FILES)):
+            _mend_rnj1(generation, self.tokenizer())
         generation.to_json_file(folder / GENERATION_CONFIG_NAME)  # `save_pretrained` rejects some published settings
 
     def _load(self, auto_class: Any) -> Any:

@@ -6,9 +6,13 @@ import tempfile
 MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = MODULES.name
 
+import torch  # noqa: E402
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read as the kernels are defined
+
 import pytest  # noqa: E402
 import tiny  # noqa: E402
-import torch  # noqa: E402
 
 import oblivion  # noqa: E402
 

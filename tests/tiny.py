@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from oblivion import OblivionConfig, OblivionForCausalLM
+from oblivion import OblivionConfig, OblivionForCausalLM, Rnj1Config, Rnj1ForCausalLM, Step3p5Config, Step3p5ForCausalLM
 
 VOCAB = 288
 WINDOW = 4
@@ -98,6 +98,57 @@ def mixtral():
     return tf.MixtralConfig(**TOKENS | HEADS, hidden_size=32, num_hidden_layers=3, num_local_experts=4)
 
 
+def rnj1_fields(**changes):
+    """A config.json as RNJ-1.5 would publish it. Chunks hold two tokens."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 4, "beta_slow": 1}
+    fields = {
+        "model_type": "gemma3_text",
+        "hidden_size": 32,
+        "num_hidden_layers": 3,
+        "layer_types": ["chunked_attention", "full_attention", "chunked_attention"],
+        "sliding_window": WINDOW,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 9,
+        "rope_theta": 100,
+        "rope_scaling": yarn,
+        "max_position_embeddings": 128,
+        "final_logit_softcapping": 5.0,
+    }
+    return TOKENS | HEADS | fields | changes
+
+
+def step3p5_fields(**changes):
+    """A config.json as Step-3.5 publishes it, with clamps low enough to bind."""
+    llama3 = {"factor": 2.0, "original_max_position_embeddings": 16, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    fields = {
+        "model_type": "step3p5",
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "num_nextn_predict_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"] + ["sliding_attention"] * 3,
+        "sliding_window": WINDOW,
+        "num_attention_heads": 4,
+        "num_attention_groups": 2,
+        "head_dim": 16,
+        "attention_other_setting": {"attention_type": "sliding_attention", "num_attention_heads": 6},
+        "rope_theta": [500.0, 50.0, 500.0, 50.0, 50.0, 50.0],
+        "partial_rotary_factors": [0.5, 1.0, 0.5, 1.0, 1.0, 1.0],
+        "rope_scaling": {"rope_type": "llama3"} | llama3,
+        "yarn_only_types": ["full_attention"],
+        "moe_layers_enum": "1,2",
+        "moe_num_experts": 6,
+        "moe_top_k": 2,
+        "moe_intermediate_size": 24,
+        "share_expert_dim": 16,
+        "moe_router_scaling_factor": 3.0,
+        "swiglu_limits": [0.0, 0.0, 0.7, 0.0, 0.0, 0.0],
+        "swiglu_limits_shared": [0.8, 0.0, 1, 0.0, 0.9, 0.0],
+        "max_position_embeddings": 128,
+    }
+    return TOKENS | fields | changes
+
+
 @torch.no_grad()
 def scramble(model, seed=0):
     """Unit gain for matrices, and every norm weight, bias and output stitch moved off its neutral value."""
@@ -141,12 +192,41 @@ def attention_only():
     return fusion(gpt2(), seam("llama", llama(), 0, 1, 1), seam("gemma", gemma(), 3, 5, 1))
 
 
+def rnj1(**changes):
+    return scramble(Rnj1ForCausalLM(Rnj1Config(**rnj1_fields(**changes))))
+
+
+def step3p5(**changes):
+    return scramble(Step3p5ForCausalLM(Step3p5Config(**step3p5_fields(**changes))))
+
+
+def own_parents():
+    """Step-3.5 as host, and blocks of RNJ-1 and of Step-3.5."""
+    rnj, step = Rnj1Config(**rnj1_fields()), Step3p5Config(**step3p5_fields())
+    return fusion(step, seam("step", step, 1, 1, 0), seam("rnj", rnj, 1, 2, 2))
+
+
 # Every model in this table runs the suite in tests/equalities.
-MODELS = {"flagship": flagship, "attention_only": attention_only}
+MODELS = {
+    "flagship": flagship,
+    "attention_only": attention_only,
+    "rnj1": rnj1,
+    "step3p5": step3p5,
+    "own_parents": own_parents,
+}
 
 
 def ids(*shape, seed=0):
     return torch.randint(len(SPECIAL), 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def expert_counts(model, moe, rows):
+    """How many of the rows' tokens go to each expert of one layer."""
+    chosen = []
+    with moe.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1].flatten())):
+        for row in rows:
+            model(row[None])
+    return torch.cat(chosen).bincount(minlength=moe.experts.num_experts)
 
 
 def close(got, want, tolerance=2e-4):

@@ -133,7 +133,7 @@ def _unfreeze(model: PreTrainedModel, full: bool) -> dict[str, torch.dtype]:
     """Choose what trains, and hold it in fp32, where small updates survive. Returns the dtypes that it had."""
     dtypes = {}
     for name, weight in model.named_parameters():
-        weight.requires_grad_(weight.is_floating_point() and (full or "put_stitch." in name))
+        weight.requires_grad_(weight.requires_grad and (full or "put_stitch." in name))
         if weight.requires_grad:
             dtypes[name], weight.data = weight.dtype, weight.data.float()
     if not full:

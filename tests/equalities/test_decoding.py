@@ -23,6 +23,8 @@ def no_gradients():
 def decode(model, ids, new=NEW, **options):
     """The sequences, and the logits from which each new token was chosen."""
     options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True} | options
+    if ids is not None:
+        options.setdefault("attention_mask", torch.ones_like(ids))  # or a generated pad id would count as padding
     output = model.generate(ids, max_new_tokens=new, **options)
     return output.sequences, torch.stack(output.logits, dim=1)
 
@@ -84,6 +86,11 @@ def test_assisted_decoding_equals_greedy(model):
 def test_prompt_lookup_equals_greedy(model):
     ids = tiny.ids(1, 5).repeat(1, 3)
     tiny.close(decode(model, ids, prompt_lookup_num_tokens=3), decode(model, ids))
+
+
+def test_prompt_lookup_continues_from_a_cache(model):
+    ids = tiny.ids(1, 5).repeat(1, 3)
+    tiny.close(decode(model, ids, prompt_lookup_num_tokens=3, cache=model(ids[:, :8]).cache), decode(model, ids))
 
 
 def test_embeddings_can_stand_in_for_the_prompt(model):

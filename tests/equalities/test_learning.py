@@ -70,10 +70,11 @@ def test_activation_checkpointing_changes_no_gradient(model, reentrant):
     batch, calls = collate(ROWS), []
     want = tiny.gradients(model.train(), **batch)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    last_norm = [module for name, module in model.named_modules() if name.endswith("input_layernorm")][-1]
-    last_norm.register_forward_hook(lambda *_: calls.append(1))
+    for name, module in model.named_modules():
+        if name.endswith("input_layernorm"):
+            module.register_forward_hook(lambda *_, name=name: calls.append(name))
     tiny.close(tiny.gradients(model, **batch), want, 1e-5)
-    assert len(calls) == 2
+    assert {calls.count(name) for name in calls} == {2}
 
 
 def test_a_resumed_run_equals_an_unbroken_one(model, tmp_path):

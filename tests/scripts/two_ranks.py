@@ -9,6 +9,8 @@ import tiny
 import torch
 from transformers import Trainer, TrainingArguments
 
+from oblivion import BalanceExperts
+
 
 def batch(model, rank):
     """Rank 0 has a picture if the model takes one. Rank 1 has one repeated token, so few experts."""
@@ -45,4 +47,11 @@ for name, build in tiny.MODELS.items():
         optimizer.step()
     tiny.close(model.state_dict(), alone.state_dict(), 1e-3)
     print("agreed", name, flush=True)
+
+model, balancer = tiny.step3p5(), BalanceExperts(0.01)
+arguments.max_steps, moe = 1, model.model.layers[1].moe
+want = tiny.expert_counts(model, moe, [batch(model, rank)["input_ids"][0] for rank in (0, 1)])
+arguments.ddp_find_unused_parameters = False  # the draft layers are idle
+Trainer(model, arguments, lambda ranks: batch(model, ranks[0]), [0, 1], callbacks=[balancer]).train()
+assert torch.equal(balancer.loads["model.layers.1.moe"], want)
 torch.distributed.destroy_process_group()

@@ -1,0 +1,24 @@
+"""Configs at the published sizes."""
+
+from oblivion import Rnj1Config, Step3p5Config
+
+
+def rnj1_5():
+    """RNJ-1.5 as its authors describe it: 24 chunked layers and 8 global ones. Which are global is a guess."""
+    types = ["chunked_attention"] * 12 + ["full_attention"] * 8 + ["chunked_attention"] * 12
+    return Rnj1Config(layer_types=types, sliding_window=8192, max_position_embeddings=163_840)
+
+
+def step3p5(layers, dense=3):
+    """The first layers of Step-3.5-Flash, with both clamps on throughout."""
+    full = [index % 4 == 0 for index in range(layers)]
+    return Step3p5Config(
+        num_hidden_layers=layers,
+        layer_types=["full_attention" if flag else "sliding_attention" for flag in full],
+        attention_other_setting={"attention_type": "sliding_attention", "num_attention_heads": 96},
+        rope_theta=[5e6 if flag else 1e4 for flag in full],
+        partial_rotary_factors=[0.5 if flag else 1.0 for flag in full],
+        moe_layers_enum=list(range(dense, layers)),
+        swiglu_limits=[7] * layers,
+        swiglu_limits_shared=[16] * layers,
+    )

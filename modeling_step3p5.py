@@ -1,0 +1,166 @@
+"""Step-3.5 (StepFun): sparse experts, gated heads, and draft layers for multi-token prediction (MTP).
+
+The draft layers follow the others in `model.layers`, as they do in the published checkpoint.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+
+from .configuration_step3p5 import Step3p5Config
+from .generation_step3p5 import Drafter
+from .layers_attention import Attention
+from .layers_loss import IGNORED, loss_in_pieces
+from .layers_moe import BACKEND, Experts, Glu, Moe, Router
+from .layers_packing import document_starts
+from .modeling_base import zero_from
+from .modeling_decoder import DecoderForCausalLM, DecoderStack
+
+
+class Step3p5DecoderLayer(GradientCheckpointingLayer):
+    """Attention, then either a dense MLP or routed experts beside a shared one."""
+
+    def __init__(self, config: Step3p5Config, layer_idx: int) -> None:
+        super().__init__()
+        heads, kv_heads, head_dim = config.layer_heads(layer_idx)
+        self.self_attn = Attention(
+            config,
+            layer_idx,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            scaling=head_dim**-0.5,
+            gated=config.use_head_wise_attn_gate,
+        )
+        self.is_sparse, limit = layer_idx in config.moe_layers, config.swiglu_limits_shared[layer_idx]
+        if self.is_sparse:
+            self.moe = Moe(config, layer_idx)
+            self.share_expert = Glu(config.hidden_size, config.share_expert_dim, limit)
+        else:
+            self.mlp = Glu(config.hidden_size, config.intermediate_size, limit)
+        self.input_layernorm = Gemma3RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = Gemma3RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        """The second half of the layer, without its norm."""
+        return self.share_expert(x) + self.moe(x) if self.is_sparse else self.mlp(x)
+
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        """`kwargs` are the attention's."""
+        x = hidden_states + self.self_attn(self.input_layernorm(hidden_states), **kwargs)[0]
+        return x + self.feed_forward(self.post_attention_layernorm(x))
+
+
+class Step3p5DraftLayer(Step3p5DecoderLayer):
+    """Reads the stream of the depth before and one more token, and predicts the token after that."""
+
+    def __init__(self, config: Step3p5Config, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        width, self.vocab_size = config.hidden_size, config.vocab_size
+        self.enorm = Gemma3RMSNorm(width, config.rms_norm_eps)
+        self.hnorm = Gemma3RMSNorm(width, config.rms_norm_eps)
+        self.eh_proj = nn.Linear(2 * width, width, bias=False)
+        # Each depth owns its head, whatever the published name says.
+        norm, output = Gemma3RMSNorm(width, config.rms_norm_eps), nn.Linear(width, self.vocab_size, bias=False)
+        self.transformer = nn.ModuleDict({"shared_head": nn.Sequential(OrderedDict(norm=norm, output=output))})
+
+    def forward(  # type: ignore[override]
+        self, stream: Tensor, embeddings: Tensor, targets: Tensor | None = None, count: Any = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The stream for the next depth, and the loss on `targets` or else the last position's logits."""
+        joined = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(stream)], dim=-1))
+        stream, head = super().forward(joined, **kwargs), self.transformer["shared_head"]
+        if targets is None:
+            return stream, head(stream[:, -1])
+        return stream, loss_in_pieces(head, stream, targets, self.vocab_size, count)
+
+
+class _OwnExpertsByDefault:
+    def get_correct_experts_implementation(self: Any, requested_experts: str | None) -> str:
+        """Our backend, unless the user chose one or a quantiser is about to bring experts of its own."""
+        default = None if getattr(self.config, "quantization_config", None) else BACKEND
+        return super().get_correct_experts_implementation(requested_experts or default)  # type: ignore[misc]
+
+
+class Step3p5Model(_OwnExpertsByDefault, DecoderStack):
+    """Step-3.5 without its head. It holds the draft layers, but does not run them."""
+
+    config: Step3p5Config
+    _no_split_modules = ["Step3p5DecoderLayer", "Step3p5DraftLayer"]
+    _keep_in_fp32_modules_strict = ["router_bias"]
+    _can_record_outputs = {"hidden_states": Step3p5DecoderLayer, "attentions": Attention}
+    _supports_flex_attn = True
+
+    def __init__(self, config: Step3p5Config) -> None:
+        main = config.num_hidden_layers
+        layers = [(Step3p5DecoderLayer if n < main else Step3p5DraftLayer)(config, n) for n in range(config.depth)]
+        super().__init__(config, nn.Embedding(config.vocab_size, config.hidden_size), layers)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, Router | Experts):
+            for weight in module.parameters():
+                initialization.normal_(weight, std=self.config.initializer_range)
+        elif isinstance(module, Moe) and module.router_bias is not None:
+            initialization.zeros_(module.router_bias)
+        else:
+            super()._init_weights(module)
+
+    def build_mask(self, layer_type: str, packed: bool, **inputs: Any) -> Any:
+        """Transformers' own masks."""
+        create = create_sliding_window_causal_mask if layer_type == "sliding_attention" else create_causal_mask
+        return create(config=self.config, **inputs)
+
+
+class Step3p5ForCausalLM(_OwnExpertsByDefault, DecoderForCausalLM):
+    """Step-3.5. Its draft layers train if `config.mtp_loss_weight` is set, and draft for `generate(use_mtp=True)`."""
+
+    config: Step3p5Config
+    stack_class = Step3p5Model
+    _supports_flex_attn = True
+
+    def _losses(self, loss: Tensor, stream: Tensor, targets: Tensor, count: Any, **inputs: Any) -> dict[str, Tensor]:
+        drafts = range(self.config.num_hidden_layers, self.config.depth)
+        if not self.config.mtp_loss_weight:
+            return {"loss": loss + zero_from(self.model.layers[index] for index in drafts)}
+        mask, positions, embeddings = inputs["attention_mask"], inputs["position_ids"], inputs["inputs_embeds"]
+        embeddings = self.model.embed_tokens(inputs["input_ids"]) if embeddings is None else embeddings
+        mask = None if mask is None else mask[:, -targets.shape[1] :]
+        # Every depth is divided by the number of next-token targets, which alone adds up over micro-batches.
+        count = (targets != IGNORED).sum() if count is None else count
+
+        # A depth's target at t is the one before's at t + 1, unless t is padding or its document ends there.
+        ends = torch.zeros_like(targets, dtype=torch.bool) if mask is None else mask.to(targets.device) == 0
+        if positions is not None:
+            ends = ends | document_starts(positions, mask).roll(-1, dims=-1).to(targets.device)
+        targets, losses = targets.masked_fill(ends, IGNORED), []
+        for index, more in zip(drafts, self.model.layer_inputs(drafts, stream, mask, positions, None), strict=True):
+            targets = F.pad(targets[:, 1:], (0, 1), value=IGNORED).masked_fill(ends, IGNORED)
+            embeddings = embeddings.roll(-1, dims=1)
+            stream, draft_loss = self.model.layers[index](stream, embeddings, targets, count, **more)
+            losses.append(draft_loss.to(loss.device))
+        mtp_loss = torch.stack(losses).mean()
+        return {"loss": loss + self.config.mtp_loss_weight * mtp_loss, "mtp_loss": mtp_loss}
+
+    def _mtp_drafter(self, **kwargs: Any) -> Drafter:
+        return Drafter(self.model, kwargs["generation_config"].max_length)
+
+
+# From the published tensor names to those of Transformers' experts interface.
+register_checkpoint_conversion_mapping(
+    "Step3p5Model",
+    [
+        WeightRenaming(r"moe\.down_proj\.weight", "moe.experts.down_proj"),
+        WeightConverter(["moe.gate_proj.weight", "moe.up_proj.weight"], "moe.experts.gate_up_proj", [Concatenate(1)]),
+    ],
+    overwrite=True,
+)
+Step3p5ForCausalLM.register_for_auto_class("AutoModelForCausalLM")

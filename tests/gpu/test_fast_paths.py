@@ -1,0 +1,73 @@
+"""The fast paths as models choose them, in bf16, against the plain ones."""
+
+import pytest
+import tiny
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from oblivion import layers_chunks, layers_moe
+
+
+def errors(got, want):
+    assert got.keys() == want.keys()
+    return torch.stack([(got[name].float() - x.float()).norm() / x.float().norm() for name, x in want.items()])
+
+
+def spy(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(1) or function(*args))
+    return calls
+
+
+def long_batch(lengths):
+    ids = tiny.ids(1, sum(lengths)).cuda()
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].cuda()
+    return {"input_ids": ids, "labels": ids, "position_ids": positions}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lengths"), [("attend_in_two_passes", [2048, 512, 1024]), ("attend_in_tiles", [1700, 3, 900])]
+)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_chunked_attention(kernel, lengths, head_dim, monkeypatch, hopper):
+    sizes = {"head_dim": head_dim, "query_pre_attn_scalar": 16, "sliding_window": 1024}
+    want = tiny.gradients(tiny.rnj1(**sizes, attn_implementation="eager").cuda(), **long_batch(lengths))
+    calls = spy(monkeypatch, layers_chunks, kernel)
+    with torch.autocast("cuda", torch.bfloat16):
+        got = tiny.gradients(tiny.rnj1(**sizes).cuda(), **long_batch(lengths))
+    assert calls
+    assert errors(got, want).max() < 0.08
+
+
+def test_the_flash_layout_through_pytorchs_varlen_kernel(monkeypatch):
+    def varlen(module, query, key, value, mask, scaling, **sizes):
+        q, k, v = (x[0].transpose(0, 1).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (query, key, value))
+        bounds = (sizes[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+        return varlen_attn(q, k, v, *bounds, scale=scaling, window_size=(-1, 0))[None], None
+
+    model, batch = tiny.rnj1(sliding_window=16, attn_implementation="eager").cuda(), long_batch([50, 3, 29])
+    want = tiny.gradients(model, **batch)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", varlen)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    with torch.autocast("cuda", torch.bfloat16):
+        assert errors(tiny.gradients(model, **batch), want).max() < 0.08
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_expert_block(compiled, monkeypatch, hopper):
+    fast, plain = (
+        tiny.step3p5(experts_implementation=name).bfloat16().cuda().model.layers[1].moe for name in (None, "eager")
+    )
+    x, probe = torch.randn(2, 300, 32, device="cuda").bfloat16()
+    calls = [] if compiled else spy(monkeypatch, layers_moe, "sorted_experts")
+    block, results = torch.compile(fast, fullgraph=True) if compiled else fast, []
+    for run, moe, inputs in ((block, fast, x), (plain, plain.float(), x.float())):
+        weights = {"x": inputs.requires_grad_()} | {n: w for n, w in moe.named_parameters() if w.requires_grad}
+        output = run(inputs)
+        grads = torch.autograd.grad(output, list(weights.values()), probe.to(output))
+        with torch.no_grad():
+            results.append(dict(zip(weights, grads, strict=True)) | {"output": output, "few": run(inputs[:3])})
+        x = x.detach()
+    assert compiled or calls
+    assert errors(*results).max() < 0.02

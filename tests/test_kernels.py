@@ -1,0 +1,90 @@
+"""Each Triton kernel against its plain twin: on a GPU in bf16, and otherwise interpreted in fp32."""
+
+import pytest
+import tiny
+import torch
+
+from oblivion import Step3p5Config
+from oblivion.layers_chunks import Visibility, attend_by_segment
+from oblivion.layers_moe import Experts, Router
+
+pytest.importorskip("triton")
+
+from oblivion.kernels_experts import sorted_experts
+from oblivion.kernels_routing import few_experts, route_few
+from oblivion.kernels_segments import attend_in_tiles
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+pytestmark = [
+    pytest.mark.skipif(GPU and torch.cuda.get_device_capability()[0] != 9, reason="the kernels are for Hopper"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:triton"),
+]
+
+
+def random(*shape, scale=1.0):
+    return (scale * torch.randn(shape, device=DEVICE)).to(DTYPE)
+
+
+def results(function, *inputs, dtype=DTYPE):
+    """The output, and the gradient of each input."""
+    inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    output = function(*inputs)
+    probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return output, *torch.autograd.grad(output, inputs, probe)
+
+
+def agree(got, want, gpu_tolerance=0.02):
+    for one, other in zip(got, want, strict=True):
+        assert (one.float() - other.float()).norm() < (gpu_tolerance if GPU else 1e-5) * other.float().norm()
+
+
+@pytest.mark.parametrize("chunk", [None, 70, 128, 200])
+def test_attention_in_tiles(chunk):
+    positions = torch.cat([torch.arange(n) for n in (450, 1, 131)])[None].to(DEVICE)
+    segments = Visibility(chunk, positions, None, 0, True).segments(582, DEVICE)
+    inputs = random(4, 582, 128).transpose(0, 1), random(582, 2, 128), random(582, 2, 128)
+    want = results(lambda *x: attend_by_segment(*x, segments, scaling=0.15, dropout=0), *inputs, dtype=torch.float32)
+    agree(results(lambda *x: attend_in_tiles(*x, segments.tiles, 0.15), *inputs), want)
+
+
+def test_attention_in_tiles_after_a_cache():
+    segments = Visibility(100, torch.zeros(2, 150, device=DEVICE), None, 333, False).segments(349, DEVICE)
+    inputs = random(300, 4, 128), random(698, 2, 128), random(698, 2, 128)
+    want = attend_by_segment(*(x.float() for x in inputs), segments, scaling=0.15, dropout=0)
+    agree([attend_in_tiles(*inputs, segments.tiles, 0.15)], [want])
+
+
+def routed(tokens, limit):
+    """Widths that fill no tile, one crowded expert, one idle, and slots that belong to another rank."""
+    fields = tiny.step3p5_fields(hidden_size=264, moe_intermediate_size=136, experts_implementation="eager")
+    experts = Experts(Step3p5Config(**fields), limit)
+    chosen = (torch.rand(tokens, 7) + torch.tensor([1, 0, -1, 0, 0, 0, 0])).topk(3).indices.to(DEVICE)
+    inputs = random(tokens, 264), random(tokens, 3), random(6, 272, 264, scale=0.06), random(6, 264, 136, scale=0.1)
+
+    def plain(x, weights, gate_up, down):
+        return torch.func.functional_call(experts, {"gate_up_proj": gate_up, "down_proj": down}, (x, chosen, weights))
+
+    return chosen, inputs, plain
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.8])
+def test_sorted_experts(limit):
+    chosen, inputs, plain = routed(140, limit)
+    got = results(lambda x, *rest: sorted_experts(x, chosen, *rest, limit), *inputs)
+    agree(got, results(plain, *inputs, dtype=torch.float32), 0.07 if limit else 0.02)  # rounding moves a clamp's edge
+
+
+def test_few_experts():
+    chosen, (x, *rest), plain = routed(2, 0.8)
+    agree([few_experts(x, chosen, *rest, 0.8)], [plain(x.float(), *(x.float() for x in rest))])
+
+
+def test_routing_a_few_tokens():
+    router, x, bias = Router(Step3p5Config(**tiny.step3p5_fields())), random(3, 32), random(6, scale=0.3).float()
+    router.weight.data = (weight := random(6, 32, scale=0.2)).float()
+    dense = [
+        torch.zeros(3, 6, device=DEVICE).scatter(1, *routing)
+        for routing in (route_few(x, weight, bias, 2, 3.0), router(x.float(), bias))
+    ]
+    tiny.close(*dense, 1e-5)
