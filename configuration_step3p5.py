@@ -133,15 +133,15 @@ class Step3p5Config(DecoderConfig):
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What is saved. `Trainer` resumes only from Transformers' spelling of layer types and of rotary scaling."""
-        fields = {name: value for name, value in super().to_diff_dict().items() if name != "rope_scaling"}
+        fields = {name: value for name, value in self.published_fields().items() if name != "rope_scaling"}
         fields |= {"layer_types": self.layer_types, "mtp_layer_types": self.mtp_layer_types}
         return fields | {
             "rope_parameters": {self.attention_type(n): self._rope(n) for n in reversed(range(self.depth))}
         }
 
     def published_fields(self) -> dict[str, Any]:
-        """As StepFun publishes it."""
-        return super().to_diff_dict()
+        """As StepFun publishes it. Transformers' own config class refuses a null `pad_token_id`."""
+        return {name: value for name, value in super().to_diff_dict().items() if (name, value) != ("pad_token_id", None)}
 
     def _rope(self, index: int) -> dict[str, Any]:
         scaling = self.rope_scaling if self.attention_type(index) in self.yarn_only_types else None

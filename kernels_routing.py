@@ -16,8 +16,8 @@ except ImportError:
     raise ImportError("Oblivion's kernels need Triton.") from None
 
 FEW = 8  # beyond this many tokens, those that share an expert should share the reading of it
-UP = {"ROWS": 4, "SPAN": 1024, "num_warps": 4}
-DOWN = {"ROWS": 2, "SPAN": 256, "num_warps": 4}
+UP = {"ROWS": 2, "SPAN": 2048, "num_warps": 4}
+DOWN = {"ROWS": 1, "SPAN": 256, "num_warps": 4}
 
 
 @triton.jit
@@ -84,14 +84,21 @@ def _down_kernel(
 
 
 @opaque
-def route_few(x: Tensor, router: Tensor, bias: Tensor, choices: int, factor: float) -> tuple[Tensor, Tensor]:
-    """The chosen experts and their weights, for sigmoid scores that are normalised."""
-    tokens, (experts, width) = x.shape[0], map(int, router.shape)
-    logits, weights = (x.new_empty(tokens, size, dtype=torch.float32) for size in (experts, choices))
-    chosen, spans = torch.empty_like(weights, dtype=torch.long), [triton.next_power_of_2(n) for n in (width, experts)]
-    launch(_score_kernel, (experts, tokens), x.contiguous(), router.contiguous(), logits, width, spans[0])
-    launch(_choose_kernel, (tokens,), logits, bias, chosen, weights, factor, experts, choices, spans[1], num_warps=1)
+def choose(logits: Tensor, bias: Tensor, choices: int, factor: float) -> tuple[Tensor, Tensor]:
+    """The chosen experts and their weights, for sigmoid scores that are normalised. This one takes many tokens too."""
+    tokens, experts = logits.shape[0], int(logits.shape[1])
+    chosen, weights = logits.new_empty(tokens, choices, dtype=torch.long), logits.new_empty(tokens, choices)
+    sizes = experts, choices, triton.next_power_of_2(experts)
+    launch(_choose_kernel, (tokens,), logits, bias, chosen, weights, factor, *sizes, num_warps=1)
     return chosen, weights
+
+
+@opaque
+def score_few(x: Tensor, router: Tensor) -> Tensor:
+    """The router's logits in fp32."""
+    logits, width = x.new_empty(x.shape[0], router.shape[0], dtype=torch.float32), int(x.shape[1])
+    launch(_score_kernel, logits.shape[::-1], x.contiguous(), router.contiguous(), logits, width, triton.next_power_of_2(width))
+    return logits
 
 
 @opaque

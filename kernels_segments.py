@@ -21,9 +21,9 @@ except ImportError:
     raise ImportError("Oblivion's kernels need Triton.") from None
 
 # A program owns a TILE of rows, and walks over the other side a STEP at a time.
-FORWARD = {"TILE": 128, "STEP": 128, "num_warps": 8, "num_stages": 3}
-QUERIES = {"TILE": 128, "STEP": 64, "num_warps": 8, "num_stages": 3}
-KEYS = {"TILE": 128, "STEP": 64, "num_warps": 8, "num_stages": 3}
+FORWARD = {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 3}
+QUERIES = {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
+KEYS = {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from .modeling_base import Float32Module
 try:
     from .kernels_experts import sorted_experts
     from .kernels_launch import on_hopper
-    from .kernels_routing import FEW, few_experts, route_few
+    from .kernels_routing import FEW, choose, few_experts, score_few
 except ImportError:
 
     def on_hopper(x: Tensor) -> bool:
@@ -71,14 +71,19 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """The experts chosen for [T, D] and their weights, both [T, K]. `bias` sways the choice, not the weights."""
-        config, fast = self.config, on_hopper(x) and x.dtype == self.weight.dtype
-        as_published = config.moe_router_activation == "sigmoid" and config.norm_expert_weight and bias is not None
-        if fast and as_published and 0 < len(x) <= FEW and not torch.is_grad_enabled():
-            return route_few(x, self.weight, bias, config.moe_top_k, float(config.moe_router_scaling_factor))
+        config, fast = self.config, on_hopper(x) and x.dtype == self.weight.dtype and len(x) > 0
+        few = fast and len(x) <= FEW and not torch.is_grad_enabled()
+        product = score_few if few else _WideProduct.apply if fast else lambda x, w: F.linear(x.float(), w.float())
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            logits = _WideProduct.apply(x, self.weight) if fast else F.linear(x.float(), self.weight.float())
-        scores = logits.sigmoid() if config.moe_router_activation == "sigmoid" else logits.softmax(-1)
-        chosen = (scores if bias is None else scores + bias).detach().topk(config.moe_top_k, sorted=False).indices
+            logits = product(x, self.weight)
+        sigmoid, chosen = config.moe_router_activation == "sigmoid", None
+        if fast and sigmoid and config.norm_expert_weight and bias is not None:
+            chosen, weights = choose(logits.detach(), bias, config.moe_top_k, float(config.moe_router_scaling_factor))
+            if not logits.requires_grad:
+                return chosen, weights
+        scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
+        if chosen is None:
+            chosen = (scores if bias is None else scores + bias).topk(config.moe_top_k, sorted=False).indices
         weights = scores.gather(-1, chosen)
         if config.norm_expert_weight:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

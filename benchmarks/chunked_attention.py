@@ -11,7 +11,6 @@ from oblivion.layers_chunks import Visibility
 
 TOKENS, CHUNK = 65_536, 4096
 flex = torch.compile(flex_attention, dynamic=False)
-block_mask = torch.compile(create_block_mask, dynamic=False)
 
 
 def packed(mean):
@@ -42,7 +41,7 @@ def contenders(layout, positions):
     )
     inputs = [x.requires_grad_() for x in (q, k, v)]
     # Both sides plan once, as a model does for all its layers.
-    mask = block_mask(rule(positions, layout), rows, None, tokens, tokens)
+    mask = create_block_mask(rule(positions, layout), rows, None, tokens, tokens)
     visibility = Visibility(CHUNK, positions, None if real.all() else real, 0, layout.startswith("packed"))
     module = SimpleNamespace(config=SimpleNamespace(_attn_implementation="sdpa"))
     forward = {

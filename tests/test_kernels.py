@@ -11,7 +11,7 @@ from oblivion.layers_moe import Experts, Router
 pytest.importorskip("triton")
 
 from oblivion.kernels_experts import sorted_experts
-from oblivion.kernels_routing import few_experts, route_few
+from oblivion.kernels_routing import choose, few_experts, score_few
 from oblivion.kernels_segments import attend_in_tiles
 
 GPU = torch.cuda.is_available()
@@ -85,6 +85,6 @@ def test_routing_a_few_tokens():
     router.weight.data = (weight := random(6, 32, scale=0.2)).float()
     dense = [
         torch.zeros(3, 6, device=DEVICE).scatter(1, *routing)
-        for routing in (route_few(x, weight, bias, 2, 3.0), router(x.float(), bias))
+        for routing in (choose(score_few(x, weight), bias, 2, 3.0), router(x.float(), bias))
     ]
     tiny.close(*dense, 1e-5)

@@ -31,7 +31,7 @@ def long_batch(lengths):
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_chunked_attention(kernel, lengths, head_dim, monkeypatch, hopper):
-    sizes = {"head_dim": head_dim, "query_pre_attn_scalar": 16, "sliding_window": 1024}
+    sizes = {"head_dim": head_dim, "query_pre_attn_scalar": head_dim, "sliding_window": 1024}
     want = tiny.gradients(tiny.rnj1(**sizes, attn_implementation="eager").cuda(), **long_batch(lengths))
     calls = spy(monkeypatch, layers_chunks, kernel)
     with torch.autocast("cuda", torch.bfloat16):

@@ -66,6 +66,7 @@ def test_the_published_config_has_the_published_size_and_saves_back_unchanged():
         assert sum(x.numel() for x in Step3p5ForCausalLM(config).parameters()) == 199_384_301_376
     respelt = {"torch_dtype", "use_rope_layers"}
     saved = config.published_fields()
+    assert tf.Step3p7TextConfig.from_dict(copy.deepcopy(saved)).num_sliding_attention_heads == 96
     assert {k: saved[k] for k in published.STEP3P5.keys() - respelt} == {
         k: v for k, v in published.STEP3P5.items() if k not in respelt
     }
