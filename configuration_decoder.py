@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from .configuration_base import VersionedConfig
+from .configuration_base import VersionedConfig, require
 
 # The others change their frequencies with the length of the input, which a cache cannot follow.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-def require(holds: object, problem: str) -> None:
-    """Refuse a config, naming the problem."""
-    if not holds:
-        raise ValueError(problem)
 
 
 def rope_settings(given: dict[str, Any] | None, theta: float) -> dict[str, Any]:
@@ -25,16 +19,10 @@ def rope_settings(given: dict[str, Any] | None, theta: float) -> dict[str, Any]:
 class DecoderConfig(VersionedConfig):
     """A stack of layers that differ in type and rotary settings."""
 
-    keys_to_ignore_at_inference = ["cache", "final_stream", "mtp_loss"]
-
-    def __post_init__(self, **kwargs: Any) -> None:
-        kwargs.pop("model_type", None)  # a published file may carry that of a stock class
-        super().__post_init__(**kwargs)
-
-    @classmethod
-    def reads(cls, fields: dict[str, Any]) -> bool:
-        """Whether a config.json with these fields describes this architecture."""
-        return fields.get("model_type") == cls.model_type
+    @property
+    def head(self) -> dict[str, Any]:
+        """What follows the output projection."""
+        return {"softcap": getattr(self, "final_logit_softcapping", None)}
 
     def attention_type(self, index: int) -> str:
         """The kind of attention in a layer."""
@@ -43,10 +31,6 @@ class DecoderConfig(VersionedConfig):
     def layer_rotary(self, index: int) -> tuple[dict[str, Any], int] | None:
         """A layer's rotary settings and head size, or None if it rotates nothing."""
         raise NotImplementedError
-
-    def published_fields(self) -> dict[str, Any]:
-        """The config.json that readers of the published format take."""
-        return self.to_diff_dict()
 
     def _check_layer_types(self, known: tuple[str, ...], layer_types: list[str], depth: int) -> None:
         require(len(layer_types) == depth, f"layer_types has {len(layer_types)} entries for {depth} layers.")

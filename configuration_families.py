@@ -4,10 +4,11 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from .configuration_omni import MuseSparkOmniConfig, Qwen3OmniConfig
 from .configuration_rnj1 import Rnj1Config
 from .configuration_step3p5 import Step3p5Config
 
-OWN_CONFIGS = (Rnj1Config, Step3p5Config)
+OWN_CONFIGS = (Rnj1Config, Step3p5Config, MuseSparkOmniConfig, Qwen3OmniConfig)
 
 
 def build_config(fields: PreTrainedConfig | dict[str, Any]) -> PreTrainedConfig:

@@ -10,11 +10,8 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .configuration_base import VersionedConfig
+from .configuration_base import TOP_FIELDS, VersionedConfig
 from .configuration_families import build_config
-
-# What other libraries read from the top of a config, though it belongs to the host.
-HOST_FIELDS = re.compile(r"vocab_size|hidden_size|num_hidden_layers|max_position_embeddings|[a-z]+_token_id")
 
 
 @dataclass(kw_only=True)
@@ -109,7 +106,6 @@ class OblivionConfig(VersionedConfig):
 
     model_type = "oblivion"
     has_no_defaults_at_init = True
-    keys_to_ignore_at_inference = ["cache"]
     sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
 
     host_config: Any = None
@@ -136,7 +132,7 @@ class OblivionConfig(VersionedConfig):
 
     def __getattr__(self, name: str) -> Any:
         host = self.__dict__.get("host_config")
-        if isinstance(host, PreTrainedConfig) and HOST_FIELDS.fullmatch(name):
+        if isinstance(host, PreTrainedConfig) and TOP_FIELDS.fullmatch(name):
             return getattr(host if hasattr(host, name) else self.get_text_config(), name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 

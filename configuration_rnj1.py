@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .configuration_decoder import DecoderConfig, require, rope_settings
+from .configuration_base import require
+from .configuration_decoder import DecoderConfig, rope_settings
 
 LAYER_TYPES = ("full_attention", "chunked_attention")
 YARN = {

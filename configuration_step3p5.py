@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .configuration_decoder import DecoderConfig, require, rope_settings
+from .configuration_base import require
+from .configuration_decoder import DecoderConfig, rope_settings
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 HEAD_FIELDS = ("num_attention_heads", "num_attention_groups", "head_dim")
@@ -141,7 +142,9 @@ class Step3p5Config(DecoderConfig):
 
     def published_fields(self) -> dict[str, Any]:
         """As StepFun publishes it. Transformers' own config class refuses a null `pad_token_id`."""
-        return {name: value for name, value in super().to_diff_dict().items() if (name, value) != ("pad_token_id", None)}
+        return {
+            name: value for name, value in super().to_diff_dict().items() if (name, value) != ("pad_token_id", None)
+        }
 
     def _rope(self, index: int) -> dict[str, Any]:
         scaling = self.rope_scaling if self.attention_type(index) in self.yarn_only_types else None

@@ -93,7 +93,9 @@ def _product_kernel(
             left, right = _halves(total)
             quarters = _halves(left) + _halves(right)  # a whole tile's operands would not fit in registers
             for n in tl.static_range(4):
-                summed += _glu_backward(quarters[n], Gate, Up, Out, UpGrad, row, column + n * COLUMNS // 4, weight, limit)
+                summed += _glu_backward(
+                    quarters[n], Gate, Up, Out, UpGrad, row, column + n * COLUMNS // 4, weight, limit
+                )
             tl.store(weight_grads + (row + tl.arange(0, ROWS)) * ACROSS + tile % ACROSS, summed)
         else:
             Out.store([row, column], total.to(Out.dtype))
@@ -127,7 +129,13 @@ def _sort(chosen: Tensor, weights: Tensor, experts: int) -> list[Tensor]:
     row_of = torch.empty_like(order).scatter_(0, order, row)
     tiles = torch.arange(0, rows, ROWS, dtype=torch.int32, device=device)
     expert_of = torch.searchsorted(starts[1:], tiles, right=True, out_int32=True)
-    return [row_of.view_as(chosen), weights.new_zeros(rows).scatter_(0, row_of, weights.flatten()), expert_of, starts, counts]
+    return [
+        row_of.view_as(chosen),
+        weights.new_zeros(rows).scatter_(0, row_of, weights.flatten()),
+        expert_of,
+        starts,
+        counts,
+    ]
 
 
 class _Rows:
@@ -136,7 +144,11 @@ class _Rows:
     def __init__(self, order: list[Tensor], limit: float) -> None:
         self.row_of, self.weights, self.expert_of, self.starts, self.counts = order
         self.limit, self.used = limit or float("inf"), self.starts[-1:]
-        (self.rows,), (self.experts,), (self.tokens, self.choices) = self.weights.shape, self.counts.shape, self.row_of.shape
+        (self.rows,), (self.experts,), (self.tokens, self.choices) = (
+            self.weights.shape,
+            self.counts.shape,
+            self.row_of.shape,
+        )
 
     def spread(self, x: Tensor) -> Tensor:
         """[T, D] to [R, D]."""
@@ -152,10 +164,23 @@ class _Rows:
         launch(_collect_kernel, grid, rows, out, self.row_of, self.used, self.choices, width, SPAN)
         return out
 
-    def _product(self, job: str, x: Tensor, matrix: Tiled, across: int, *results: Tiled, weight_grads: Any = None) -> None:
+    def _product(
+        self, job: str, x: Tensor, matrix: Tiled, across: int, *results: Tiled, weight_grads: Any = None
+    ) -> None:
         programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
         tensors = Tiled(x, [ROWS, STEP]), matrix, self.expert_of, self.used, *(*results, None, None, None)[:4]
-        launch(_product_kernel, (programs,), *tensors, self.weights, weight_grads, self.limit, job, x.shape[1], across, **TILE)
+        launch(
+            _product_kernel,
+            (programs,),
+            *tensors,
+            self.weights,
+            weight_grads,
+            self.limit,
+            job,
+            x.shape[1],
+            across,
+            **TILE,
+        )
 
     def up(self, x: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """Gate and up [R, 2 I], and the weighted activation [R, I]."""
@@ -211,7 +236,9 @@ def _backward(grad: Tensor, saved: list[Tensor], limit: float) -> list[Tensor]:
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, limit: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, limit: float
+    ) -> Tensor:
         out, *kept = _forward(x, chosen, weights, gate_up, down, limit)
         ctx.save_for_backward(gate_up, down, *(kept if gate_up.requires_grad or down.requires_grad else kept[:-2]))
         ctx.limit = limit

@@ -97,7 +97,15 @@ def choose(logits: Tensor, bias: Tensor, choices: int, factor: float) -> tuple[T
 def score_few(x: Tensor, router: Tensor) -> Tensor:
     """The router's logits in fp32."""
     logits, width = x.new_empty(x.shape[0], router.shape[0], dtype=torch.float32), int(x.shape[1])
-    launch(_score_kernel, logits.shape[::-1], x.contiguous(), router.contiguous(), logits, width, triton.next_power_of_2(width))
+    launch(
+        _score_kernel,
+        logits.shape[::-1],
+        x.contiguous(),
+        router.contiguous(),
+        logits,
+        width,
+        triton.next_power_of_2(width),
+    )
     return logits
 
 

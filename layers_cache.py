@@ -5,7 +5,7 @@ reorders it whole. Each stack gets a view that holds the same layer objects at t
 """
 
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
-from transformers.cache_utils import CacheLayerMixin, DummyLayer, DynamicLayer, LinearAttentionCacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DummyLayer, DynamicLayer
 
 from .configuration_oblivion import OblivionConfig
 
@@ -70,9 +70,3 @@ def split_cache(cache: Cache, config: OblivionConfig) -> tuple[Cache, dict[str, 
         after = seam.donor_config.num_hidden_layers - 1 - seam.last_layer
         blocks[seam.name] = _view(cache, filler * seam.first_layer + own + filler * after)
     return host, blocks
-
-
-def has_recurrent_state(config: OblivionConfig) -> bool:
-    """Whether any layer of the host or a block carries state from token to token."""
-    cache = add_blocks(DynamicCache(), config)
-    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)

@@ -8,16 +8,19 @@ from transformers import (
     MODEL_MAPPING,
     PreTrainedConfig,
     PreTrainedModel,
+    Qwen3OmniMoeThinkerTextModel,
 )
 
-from .modeling_decoder import DecoderForCausalLM
+from .modeling_head import CausalLM
+from .modeling_muse_spark import MuseSparkForCausalLM
+from .modeling_qwen3_omni import Qwen3OmniForCausalLM
 from .modeling_rnj1 import Rnj1ForCausalLM
 from .modeling_step3p5 import Step3p5ForCausalLM
 
-OWN_MODELS = (Rnj1ForCausalLM, Step3p5ForCausalLM)
+OWN_MODELS = (Rnj1ForCausalLM, Step3p5ForCausalLM, MuseSparkForCausalLM, Qwen3OmniForCausalLM)
 
 
-def own_model_class(config: PreTrainedConfig) -> type[DecoderForCausalLM] | None:
+def own_model_class(config: PreTrainedConfig) -> type[CausalLM] | None:
     """This repository's class for `config`, if it has one. By name, as each loaded folder has classes of its own."""
     return next((model for model in OWN_MODELS if model.config_class.__name__ == type(config).__name__), None)
 
@@ -41,7 +44,8 @@ def build_language_model(config: PreTrainedConfig) -> PreTrainedModel:
 def build_stack(config: PreTrainedConfig) -> PreTrainedModel:
     """The text stack for a text config: embeddings, layers and final norm, but no head."""
     own = own_model_class(config)
-    if stack_class := own.stack_class if own else MODEL_MAPPING.get(type(config), None):
+    unmapped = Qwen3OmniMoeThinkerTextModel if config.model_type == "qwen3_omni_moe_text" else None
+    if stack_class := own.stack_class if own else MODEL_MAPPING.get(type(config), unmapped):
         return stack_class._from_config(config, dtype=torch.get_default_dtype())
     return build_language_model(config).base_model
 

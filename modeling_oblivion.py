@@ -12,16 +12,15 @@ from transformers.utils.deprecation import deprecate_kwarg
 from .configuration_oblivion import OblivionConfig
 from .generation_oblivion import OblivionGenerationMixin
 from .layers_block import stream_of
-from .layers_cache import add_blocks, has_recurrent_state, split_cache
+from .layers_cache import add_blocks, split_cache
 from .layers_loss import cap_logits, loss_from_logits, loss_in_pieces, next_tokens, too_many_logits
-from .layers_packing import document_starts, is_packed
+from .layers_packing import has_recurrent_state, is_packed, text_positions
 from .layers_seam import Seam
 from .modeling_base import StrictPreTrainedModel
 from .modeling_families import build_language_model, find_layers
 
 Gate = float | Tensor
 DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-NO_PACKING = "Recurrent layers would carry one packed document into the next. Give each document a row of its own."
 
 
 class Splice:
@@ -56,13 +55,6 @@ def _keep_final_states(stack: nn.Module, args: tuple, kwargs: dict[str, Any], ou
         kwargs["splice"].final_states = output[0]
 
 
-def _text_positions(position_ids: Tensor | None) -> Tensor | None:
-    # Hosts with time, row and column axes put plain text positions first, as a fourth. Without those, blocks count.
-    if position_ids is None or position_ids.ndim == 2:
-        return position_ids
-    return position_ids[0] if len(position_ids) == 4 else None
-
-
 class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
     """A host language model with donor layers spliced into it. A fresh one computes exactly what its host does."""
 
@@ -79,7 +71,7 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         self.seams: Any = nn.ModuleDict({seam.name: Seam(seam, config.hidden_size) for seam in config.seams})
         self.input_modalities = self.host.input_modalities
         self.gradient_checkpointing = False
-        self.is_recurrent = has_recurrent_state(config)
+        self.is_recurrent = has_recurrent_state(add_blocks(DynamicCache(), config))
 
         _, layers = find_layers(self.host)
         for index, layer in enumerate(layers):
@@ -156,12 +148,10 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         """
         if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
             raise ValueError("A fusion takes a 2D attention_mask, from which the host and each block build their own.")
-        positions = _text_positions(position_ids)
+        positions = text_positions(position_ids)
         use_cache = self.config.use_cache if use_cache is None else use_cache
-        if is_packed(positions, attention_mask, cache):
+        if is_packed(positions, attention_mask, cache, self.is_recurrent):
             attention_mask, use_cache = None, False
-            if self.is_recurrent:
-                self._refuse_packing(positions)
         if cache is None and use_cache and not (self.training and self.gradient_checkpointing):
             cache = DynamicCache()
         host_cache, caches = (None, {}) if cache is None else split_cache(add_blocks(cache, self.config), self.config)
@@ -216,11 +206,6 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         if shares_keys and isinstance(keep, int):
             return torch.arange(tokens.shape[1], device=tokens.device)[-keep:]
         return keep
-
-    def _refuse_packing(self, positions: Any) -> None:
-        if not torch.compiler.is_compiling():
-            raise ValueError(NO_PACKING)
-        torch._assert_async(~document_starts(positions).any(), NO_PACKING)
 
     def _gates(self, gates: Gate | dict[str, Gate] | None, shape: torch.Size) -> dict[str, Gate]:
         """Each seam's gate, as a number or a tensor that broadcasts against [rows, tokens, width]."""

@@ -127,8 +127,10 @@ class Step3p5ForCausalLM(_OwnExpertsByDefault, DecoderForCausalLM):
     stack_class = Step3p5Model
     _supports_flex_attn = True
 
-    def _losses(self, loss: Tensor, stream: Tensor, targets: Tensor, count: Any, **inputs: Any) -> dict[str, Tensor]:
-        drafts = range(self.config.num_hidden_layers, self.config.depth)
+    def _losses(self, loss: Any, stack: Any, targets: Any, count: Any, **inputs: Any) -> dict[str, Any]:
+        drafts, stream = range(self.config.num_hidden_layers, self.config.depth), stack.final_stream
+        if loss is None:
+            return {}
         if not self.config.mtp_loss_weight:
             return {"loss": loss + zero_from(self.model.layers[index] for index in drafts)}
         mask, positions, embeddings = inputs["attention_mask"], inputs["position_ids"], inputs["inputs_embeds"]

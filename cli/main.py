@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 import oblivion
 
+from ..errors import InputError, brief
 from ..support.console import note
-from ..support.errors import InputError, brief
 
 app = typer.Typer(
     help="Splice layers of donor LLMs into a host LLM.",
@@ -52,6 +52,20 @@ def adopt(
 
 
 @app.command()
+def attach(
+    model: Model,
+    out: Annotated[Path, Argument(help="The folder to create.")],
+    towers: Annotated[
+        str | None, Option(help="A Muse Spark checkpoint to copy them from.", show_default="random")
+    ] = None,
+    vision: Annotated[bool, Option(help="Attach the vision tower.")] = True,
+    audio: Annotated[bool, Option(help="Attach the audio tower.")] = True,
+) -> None:
+    """Give a text model or a fusion Muse Spark's vision and audio towers."""
+    note(f"Wrote {oblivion.attach(**locals())}.")
+
+
+@app.command()
 def train(
     model: Model,
     data: Data,
@@ -60,7 +74,7 @@ def train(
     seq_len: SeqLen = None,
     batch_size: BatchSize = 4,
     learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="by width")] = None,
-    full: Annotated[bool, Option("--full", help="Train all of a fusion, not its stitches alone.")] = False,
+    full: Annotated[bool, Option("--full", help="Train everything, not stitches and attached towers alone.")] = False,
     activation_checkpointing: Annotated[
         bool, Option("--activation-checkpointing", help="Trade time for memory.")
     ] = False,
@@ -89,11 +103,14 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[str, Argument(help="The text to continue.")],
+    images: Annotated[list[Path], Option("--image", help="A picture to ask about. May be repeated.")] = [],  # noqa: B006
+    videos: Annotated[list[Path], Option("--video", help="Likewise, a video.")] = [],  # noqa: B006
+    audio: Annotated[list[Path], Option(help="Likewise, a sound file.")] = [],  # noqa: B006
     max_new_tokens: MaxNewTokens = 128,
     temperature: Temperature = 0.0,
     seed: Seed = None,
 ) -> None:
-    """Continue a prompt."""
+    """Continue a prompt, or answer a question about media."""
     oblivion.generate(**locals(), stream=True)
     print()
 

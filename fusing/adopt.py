@@ -3,16 +3,15 @@
 import shutil
 from pathlib import Path
 
-from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..configuration_families import OWN_CONFIGS
-from ..modeling_families import language_model_class
+from ..errors import InputError
 from ..support.console import progress
-from ..support.errors import InputError
 from ..support.files import PathLike, new_folder, require_new, require_space
 from ..support.source import Source
 from .reader import Reader
+from .writer import save_config
 
 
 def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Path:
@@ -33,7 +32,7 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
     if published.fields.get("quantization_config"):
         raise InputError(f"{source} is quantised. Adopt its full-precision checkpoint, and quantise that as it loads.")
     reader = Reader(published)
-    reader.shards([name for name in reader.expected if name not in reader.model.all_tied_weights_keys])
+    reader.shards(reader.stored())
 
     with new_folder(out) as folder:
         published.save_companions(folder)
@@ -44,10 +43,7 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
                 advance(1)
         if index := published.find(SAFE_WEIGHTS_INDEX_NAME):
             shutil.copyfile(index, folder / index.name)
-        config = published.config
-        config.architectures = [language_model_class(config).__name__]
-        custom_object_save(reader.model, folder, config=config)
-        config.save_pretrained(folder)
+        save_config(reader.model, folder)
     return out
 
 

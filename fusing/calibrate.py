@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..configuration_oblivion import SeamConfig
+from ..errors import InputError
 from ..layers_block import stream_of
 from ..layers_seam import rms_norm
 from ..modeling_families import find_layers
 from ..running.loading import context_length, input_device, load_model
 from ..support.console import note, progress
-from ..support.errors import InputError
 from ..training.data import Document, as_text
 from .plan import Plan
 

@@ -1,18 +1,16 @@
 """`oblivion fuse`: copy the host and the donors' blocks into one checkpoint, and add fresh stitches."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.dynamic_module_utils import custom_object_save
 
+from ..errors import require_positive
 from ..modeling_families import find_layers
 from ..modeling_oblivion import OblivionForCausalLM
 from ..support.console import progress
-from ..support.errors import require_positive
 from ..support.files import PathLike, new_folder, require_new, require_space
 from ..training.data import read_documents
 from .calibrate import fit_input_stitches
@@ -20,7 +18,7 @@ from .plan import Plan, on_meta, plan_fusion
 from .reader import Reader
 from .recipe import read_recipe
 from .selfcheck import self_check
-from .writer import ShardWriter
+from .writer import ShardWriter, layout_of, save_config
 
 Copies = list[tuple[Reader, dict[str, str]]]  # for each parent: its name for a tensor -> the fusion's name
 
@@ -46,7 +44,7 @@ def fuse(
     plan = plan_fusion(parsed)
     self_check(plan)
     model = on_meta(OblivionForCausalLM, plan.config)
-    layout = _layout(model)
+    layout = layout_of(model)
     require_space(out, sum(x.nbytes for name, x in layout.items() if name not in model.all_tied_weights_keys))
 
     with new_folder(out) as folder:
@@ -65,26 +63,13 @@ def fuse(
         for name, tensor in _stitches(model, fitted):
             writer.add(name, tensor.to(layout[name].dtype))
         writer.finish()
-        custom_object_save(model, folder, config=model.config)
-        model.config.save_pretrained(folder)
+        save_config(model, folder)
     return out
-
-
-def _layout(model: OblivionForCausalLM) -> dict[str, Tensor]:
-    """The fusion's tensors on the meta device, in the dtypes that loading gives them."""
-    precise = list(model._get_dtype_plan(model.config.dtype))
-    return {
-        name: tensor.float() if any(re.search(pattern, name) for pattern in precise) else tensor
-        for name, tensor in model.state_dict().items()
-    }
 
 
 def _copies(plan: Plan, model: OblivionForCausalLM) -> Copies:
     host = Reader(plan.host)
-    tied = host.model.all_tied_weights_keys
-    # Some checkpoints store both ends of a tie. Transformers compares those as it loads, so both must come along.
-    names = [name for name in host.expected if name not in tied or (host.has(name) and tied[name] in host.group_of)]
-    copies = [(host, {name: f"host.{name}" for name in names})]
+    copies = [(host, {name: f"host.{name}" for name in host.stored()})]
     for name, seam in model.seams.items():
         donor = Reader(plan.donors[name])
         theirs, (ours, layers) = find_layers(donor.model)[0], find_layers(seam.block)

@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
 from ..configuration_oblivion import OblivionConfig
+from ..errors import InputError, blaming
 from ..modeling_families import language_model_class
-from ..support.errors import InputError, blaming
 from ..support.source import Source
 from .recipe import Recipe
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from ..errors import InputError
 from ..modeling_base import name_some
-from ..modeling_families import language_model_class
-from ..support.errors import InputError
+from ..running.loading import model_class
 from ..support.source import Source
 from .plan import on_meta
 
@@ -21,7 +21,7 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.model = on_meta(language_model_class(source.config), source.config)
+        self.model = on_meta(model_class(source.config), source.config)
         self.expected = self.model.state_dict()
         transforms = get_model_conversion_mapping(self.model)
         renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
@@ -50,6 +50,14 @@ class Reader:
     def has(self, name: str) -> bool:
         """Whether the checkpoint provides the model's tensor `name`."""
         return self.stored_as.get(name, name) in self.group_of
+
+    def stored(self) -> list[str]:
+        """The tensors that a copy of the model needs.
+
+        Some checkpoints store both ends of a tie. Transformers compares those as it loads, so both must come along.
+        """
+        tied = self.model.all_tied_weights_keys
+        return [name for name in self.expected if name not in tied or (self.has(name) and tied[name] in self.group_of)]
 
     def shards(self, names: Iterable[str]) -> set[str]:
         """The files that hold these tensors."""

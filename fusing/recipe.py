@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import yaml
 
-from ..support.errors import InputError, brief
+from ..errors import InputError, brief
 from ..support.files import PathLike, read_text
 
 MAX_BYTES = 100_000

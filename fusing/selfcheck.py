@@ -14,12 +14,14 @@ from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrained
 from transformers.utils import logging
 
 from ..configuration_oblivion import OblivionConfig, SeamConfig
+from ..configuration_omni import MuseSparkOmniConfig
+from ..errors import InputError, brief
 from ..layers_block import build_block, run_block, stream_of
 from ..layers_loss import cap_logits
 from ..modeling_families import find_layers
+from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..modeling_oblivion import OblivionForCausalLM
 from ..support.console import progress
-from ..support.errors import InputError, brief
 from .miniature import VOCAB, WINDOW, adopt_weight, initialise_rest, miniature, randomise
 from .plan import Plan, on_meta
 
@@ -56,7 +58,7 @@ def _refusing(name: str, config: PreTrainedConfig, role: str) -> Iterator[None]:
             yield
     except Exception as error:  # a family that does not fit fails in any way it likes
         reason = brief(error) if type(error) is ValueError else f"{type(error).__name__}: {brief(error)}"
-        raise InputError(f"{name} ({config.model_type}) cannot be a {role}: {reason}.") from error
+        raise InputError(f"{name} ({config.model_type}) cannot be a {role}: {reason.rstrip('.')}.") from error
     finally:
         logging.set_verbosity(verbosity)
 
@@ -157,6 +159,19 @@ def check_donor(config: PreTrainedConfig, seam: SeamConfig) -> int:
     _require(_agree(run_block(block, entering), leaving), "its layers compute something else outside their model")
     _check_decoding(_fusion(_llama(), [small]))
     return outputs
+
+
+def check_text_model(name: str, config: PreTrainedConfig) -> dict[str, Any]:
+    """Prove that a text model computes the same under towers. Returns the `head` for their config."""
+    with _refusing(name, config, "text stack under towers"):
+        text, ids = miniature(config), _ids(config)
+        head: Any = _measure_head(text, ids)
+        _require(head is not None, "its logits are more than a scaled, capped projection of its last states")
+        omni = on_meta(MuseSparkForCausalLM, MuseSparkOmniConfig(text_config=text.config, head=head))
+        omni.model.language_model, omni.lm_head = text.base_model, text.get_output_embeddings()
+        want = text(input_ids=ids, use_cache=False).logits
+        _require(_agree(omni(ids).logits, want), "it computes something else from embeddings than from tokens")
+    return head
 
 
 def self_check(plan: Plan) -> None:

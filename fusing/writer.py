@@ -1,13 +1,32 @@
 """Writes a stream of tensors as a sharded safetensors checkpoint, holding one shard at a time."""
 
 import json
+import re
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 SHARD_BYTES = 1_000_000_000
+
+
+def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:
+    """A meta model's tensors, in the dtypes that loading gives them."""
+    precise = list(model._get_dtype_plan(model.config.dtype))
+    return {
+        name: tensor.float() if any(re.search(pattern, name) for pattern in precise) else tensor
+        for name, tensor in model.state_dict().items()
+    }
+
+
+def save_config(model: PreTrainedModel, folder: Path) -> None:
+    """Write the model's config, and the code that it points to."""
+    model.config.architectures = [type(model).__name__]
+    custom_object_save(model, folder, config=model.config)
+    model.config.save_pretrained(folder)
 
 
 class ShardWriter:

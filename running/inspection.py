@@ -12,11 +12,11 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ..configuration_oblivion import SeamConfig
+from ..errors import blaming, require_positive
 from ..fusing.plan import on_meta, plan_fusion
 from ..fusing.recipe import read_recipe
 from ..fusing.selfcheck import self_check
 from ..support.console import size
-from ..support.errors import blaming, require_positive
 from ..support.files import PathLike
 from ..support.source import Source
 from .loading import context_length, model_class

@@ -8,20 +8,22 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..configuration_oblivion import OblivionConfig
+from ..errors import InputError, blaming
 from ..modeling_base import name_some
 from ..modeling_families import language_model_class
+from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..modeling_oblivion import OblivionForCausalLM
+from ..modeling_qwen3_omni import Qwen3OmniForCausalLM
 from ..modeling_rnj1 import Rnj1ForCausalLM
-from ..support.errors import InputError, blaming
 from ..support.source import Source
 
 
 def register() -> None:
-    """Make the Auto classes load fusions and RNJ-1 with the installed code, in place of each checkpoint's copy.
+    """Make the Auto classes load our models with the installed code, in place of each checkpoint's copy.
 
-    The other models' types are Transformers' own, and stay so. Load those through their classes here.
+    Step-3.5's model type is Transformers' own, and stays so. Load that one through `Step3p5ForCausalLM`.
     """
-    for model in (OblivionForCausalLM, Rnj1ForCausalLM):
+    for model in (OblivionForCausalLM, Rnj1ForCausalLM, MuseSparkForCausalLM, Qwen3OmniForCausalLM):
         AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
         AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
 
@@ -62,3 +64,19 @@ def input_device(model: PreTrainedModel) -> torch.device:
 def context_length(config: PreTrainedConfig) -> int | None:
     """The most tokens that the model can read, if it states a limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def modalities(config: PreTrainedConfig) -> set[str]:
+    """The kinds of media that a model has towers for."""
+    host, towers = getattr(config, "host_config", config), {"image": "vision", "video": "vision", "audio": "audio"}
+    return {kind for kind, tower in towers.items() if getattr(host, f"{tower}_config", None) is not None}
+
+
+def media_processor(source: Source, conversations: list) -> Any:
+    """The processor for these conversations, which hold media."""
+    parts = (part for chat in conversations for x in chat if isinstance(x["content"], list) for part in x["content"])
+    if missing := {part["type"] for part in parts} - modalities(source.config) - {"text"}:
+        raise InputError(f"{source.name} takes no {min(missing)}. `oblivion attach` gives a text model towers.")
+    if (processor := source.processor()) is None:
+        raise InputError(f"The commands read media for Muse and Qwen3-Omni models. For {source.name}, use Python.")
+    return processor

@@ -1,18 +1,18 @@
 """`oblivion generate` and `oblivion chat`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import TextStreamer
 
+from ..errors import InputError, require_positive
+from ..processing_chat import PLAIN_STOP, PLAIN_TEMPLATE, Messages, encode_chat, encode_text, opening
 from ..support.console import note
-from ..support.errors import InputError, require_positive
 from ..support.files import PathLike
 from ..support.source import Source
-from .loading import context_length, input_device, load_model
-from .prompts import PLAIN_STOP, Messages, encode_chat, encode_text, opening
+from .loading import context_length, input_device, load_model, media_processor, modalities
 
 
 class _Reply(TextStreamer):
@@ -39,14 +39,16 @@ class _Speaker:
 
     def __init__(self, model: PathLike, max_new_tokens: int, temperature: float, seed: int | None) -> None:
         require_positive(max_new_tokens=max_new_tokens, temperature=temperature or None)
-        source = Source(model)
+        self.source = source = Source(model)
         self.tokenizer, self.model = source.tokenizer(), load_model(source)
         self.max_new_tokens, self.limit = max_new_tokens, context_length(source.config) or sys.maxsize
         self.sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         if seed is not None:
             torch.manual_seed(seed)
 
-    def continue_tokens(self, ids: list[int], show: Callable[[str], None], stop: str | None = None) -> str:
+    def continue_tokens(
+        self, ids: list[int], show: Callable[[str], None], stop: str | None = None, **media: Any
+    ) -> str:
         if len(ids) >= self.limit:
             raise InputError(f"The prompt has {len(ids):,} tokens, and the model reads at most {self.limit:,} in all.")
         inputs, reply = torch.tensor([ids], device=input_device(self.model)), _Reply(self.tokenizer, show, stop)
@@ -57,14 +59,30 @@ class _Speaker:
             max_new_tokens=min(self.max_new_tokens, self.limit - len(ids)),
             pad_token_id=self.tokenizer.eos_token_id if padding is None else padding,
             streamer=reply,
+            **{name: value.to(inputs.device) for name, value in media.items()},
             **self.sampling,
             **({"stop_strings": stop, "tokenizer": self.tokenizer} if stop else {}),
         )
         return reply.text
 
     def answer(self, messages: Messages, show: Callable[[str], None]) -> str:
-        ids, _ = encode_chat(self.tokenizer, messages, prompt=True)
-        return self.continue_tokens(ids, show, stop=None if self.tokenizer.chat_template else PLAIN_STOP)
+        stop = PLAIN_STOP if (self.tokenizer.chat_template or PLAIN_TEMPLATE).endswith(PLAIN_TEMPLATE) else None
+        if all(isinstance(message["content"], str) for message in messages):
+            return self.continue_tokens(encode_chat(self.tokenizer, messages, prompt=True), show, stop)
+        options = {"load_audio_from_video": "audio" in modalities(self.source.config), "return_tensors": "pt"}
+        inputs = media_processor(self.source, [messages]).apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_attention_mask=False,
+            **options,
+        )
+        return self.continue_tokens(inputs.pop("input_ids")[0].tolist(), show, stop, **inputs)
+
+
+def _asking(text: str, media: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*media, {"type": "text", "text": text}] if media else text}
 
 
 def _print(text: str) -> None:
@@ -75,17 +93,32 @@ def generate(
     model: PathLike,
     prompt: str,
     *,
+    images: Sequence[Any] = (),
+    videos: Sequence[Any] = (),
+    audio: Sequence[Any] = (),
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     seed: int | None = None,
     stream: bool = False,
 ) -> str:
-    """Continue `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes."""
+    """Continue `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes.
+
+    With media, the prompt is a question about it, asked through the chat template.
+    """
+    given = {"image": images, "video": videos, "audio": audio}
+    media = [
+        {"type": kind, kind: x}
+        for kind, items in given.items()
+        for x in (items if isinstance(items, list | tuple) else [items])
+    ]
     if not prompt:
         raise InputError("The prompt is empty.")
     speaker = _Speaker(model, max_new_tokens, temperature, seed)
+    show = _print if stream else lambda text: None
+    if media:
+        return speaker.answer([_asking(prompt, media)], show)
     ids = opening(speaker.tokenizer) + encode_text(speaker.tokenizer, prompt)
-    return speaker.continue_tokens(ids, _print if stream else lambda text: None)
+    return speaker.continue_tokens(ids, show)
 
 
 def chat(
@@ -100,9 +133,12 @@ def chat(
     speaker = _Speaker(model, max_new_tokens, temperature, seed)
     if not speaker.tokenizer.chat_template:
         note("This model has no chat template, so turns are written as plain `User:` and `Assistant:` lines.")
+    if kinds := sorted(modalities(speaker.source.config)):
+        note(f"{', '.join(f'/{kind} FILE' for kind in kinds)} add media to your next message.")
     note("/clear starts over. /exit or Ctrl-D leaves.")
     start: Messages = [{"role": "system", "content": system}] if system else []
     messages = start
+    media: list[dict[str, Any]] = []
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()
@@ -110,10 +146,13 @@ def chat(
             return messages
         if line == "/exit":
             return messages
+        command, _, file = line.partition(" ")
         if line == "/clear":
-            messages = start
+            messages, media = start, []
+        elif command in ("/image", "/video", "/audio"):
+            media.append({"type": command[1:], "path": file.strip().strip("'\"")})
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            asked, media = [*messages, _asking(line, media)], []
             try:
                 messages = [*asked, {"role": "assistant", "content": speaker.answer(asked, _print)}]
                 print()

@@ -1,1 +1,1 @@
-"""Files, downloads, errors and progress bars, as all commands share them."""
+"""Files, downloads and progress bars, as all commands share them."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ..errors import InputError
 from .console import size
-from .errors import InputError
 
 PathLike = str | os.PathLike[str]
 

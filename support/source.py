@@ -20,12 +20,14 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from ..configuration_families import build_config
 from ..configuration_oblivion import OblivionConfig
+from ..configuration_omni import MuseSparkOmniConfig, OmniConfig, Qwen3OmniConfig
 from ..configuration_rnj1 import Rnj1Config
-from .errors import InputError, blaming, brief
+from ..errors import InputError, blaming, brief
 from .files import PathLike, read_json
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+VIDEO_FILE = "video_preprocessor_config.json"
 
 
 def _mend_rnj1(generation: GenerationConfig, tokenizer: Any) -> None:
@@ -38,6 +40,22 @@ def _mend_rnj1(generation: GenerationConfig, tokenizer: Any) -> None:
     if generation.cache_implementation == "hybrid":
         generation.cache_implementation = None
     generation._from_model_config = False  # or loading would take the config's ids again
+
+
+def processor_class(model_type: str) -> Any:
+    """Our processor for a model type, or None. It is imported only now, because it needs the `media` extra."""
+    try:
+        if model_type in (MuseSparkOmniConfig.model_type, "muse_glimmer"):
+            from ..processing_muse_spark import MuseSparkProcessor
+
+            return MuseSparkProcessor
+        if model_type == Qwen3OmniConfig.model_type:
+            from ..processing_qwen3_omni import Qwen3OmniProcessor
+
+            return Qwen3OmniProcessor
+    except ImportError as error:
+        raise InputError(f"Media needs the `media` extra: {brief(error, 200)}") from None
+    return None
 
 
 class Source:
@@ -128,12 +146,38 @@ class Source:
             raise InputError(f"{self.name} has no tokenizer files.")
         return self._load(AutoTokenizer)
 
+    def processor(self) -> Any:
+        """Our processor for this model, with the checkpoint's settings, or None if we have none for it."""
+        own = processor_class(getattr(self.config, "host_config", self.config).model_type)
+        if own is None or not any(map(self.find, TOKENIZER_FILES)):
+            return None
+        # Older checkpoints keep the settings in files of their own, and the template in JSON.
+        found = {
+            name: read_json(path)
+            for name in (*PROCESSOR_FILES, VIDEO_FILE, "chat_template.json")
+            if (path := self.find(name))
+        }
+        settings, shared = found.get(PROCESSOR_FILES[0], {}), found.get(PROCESSOR_FILES[1], {})
+        processor = own(
+            tokenizer=self.tokenizer(), chat_template=found.get("chat_template.json", {}).get("chat_template")
+        )
+        for name in ("image_processor", "video_processor", "feature_extractor"):
+            fields = settings.get(name) or (found.get(VIDEO_FILE) if name == "video_processor" else None) or shared
+            if name in settings or f"{name}_type" in fields:
+                fields = {key: value for key, value in fields.items() if key not in ("auto_map", "processor_class")}
+                with blaming(self.name):
+                    setattr(processor, name, type(getattr(processor, name)).from_dict(fields))
+        return processor
+
     def save_companions(self, folder: Path) -> None:
         """Write the generation settings, and the tokenizer or processor, into `folder`, as far as there are any.
 
         They are saved afresh, not copied, so that they name their own classes and need no model type to load.
         """
-        if any(map(self.find, PROCESSOR_FILES)):
+        if isinstance(getattr(self.config, "host_config", self.config), OmniConfig):
+            if processor := self.processor():
+                processor.save_pretrained(folder)
+        elif any(map(self.find, PROCESSOR_FILES)):
             self._load(AutoProcessor).save_pretrained(folder)
         elif any(map(self.find, TOKENIZER_FILES)):
             self.tokenizer().save_pretrained(folder)

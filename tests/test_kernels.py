@@ -3,13 +3,16 @@
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
+from transformers.models.muse_spark.modeling_muse_spark import apply_rotary_pos_emb_vision
 
 from oblivion import Step3p5Config
 from oblivion.layers_chunks import Visibility, attend_by_segment
-from oblivion.layers_moe import Experts, Router
+from oblivion.layers_moe import Experts, Router, clamped_glu
 
 pytest.importorskip("triton")
 
+from oblivion import kernels_rows
 from oblivion.kernels_experts import sorted_experts
 from oblivion.kernels_routing import choose, few_experts, score_few
 from oblivion.kernels_segments import attend_in_tiles
@@ -78,6 +81,30 @@ def test_sorted_experts(limit):
 def test_few_experts():
     chosen, (x, *rest), plain = routed(2, 0.8)
     agree([few_experts(x, chosen, *rest, 0.8)], [plain(x.float(), *(x.float() for x in rest))])
+
+
+@pytest.mark.parametrize("shape", [(3, 2500), (2, 9, 5, 24)])
+def test_rms_norm(shape):
+    x, weight = random(*shape), random(shape[-1], scale=0.3)
+    plain = results(lambda x, w: F.rms_norm(x, shape[-1:], 1 + w, 0.01), x, weight, dtype=torch.float32)
+    agree(results(lambda x, w: kernels_rows.rms_norm(x, w, 0.01, 1.0), x, weight), plain)
+    plain = results(lambda x: F.rms_norm(x, shape[-1:], eps=0.01), x, dtype=torch.float32)
+    agree(results(lambda x: kernels_rows.rms_norm(x, None, 0.01, 0.0), x), plain)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("silu", 0), ("silu", 0.9), ("gelu", 0)])
+def test_glu(kind, limit):
+    def plain(gate, up):
+        return clamped_glu(gate, up, limit) if kind == "silu" else F.gelu(gate, approximate="tanh") * up
+
+    inputs = random(7, 333), random(7, 333)
+    agree(results(lambda *x: kernels_rows.glu(*x, kind, limit), *inputs), results(plain, *inputs, dtype=torch.float32))
+
+
+def test_rotation():
+    x, angles = random(9, 3, 5, 24)[:, 1], random(9, 12).float().repeat(1, 2)
+    plain = results(lambda x: apply_rotary_pos_emb_vision(x, x, angles.cos(), angles.sin())[0], x, dtype=torch.float32)
+    agree(results(lambda x: kernels_rows.rotate(x, angles.cos(), angles.sin()), x), plain)
 
 
 def test_routing_a_few_tokens():

@@ -2,11 +2,23 @@
 
 import copy
 
+import omni
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from oblivion import OblivionConfig, OblivionForCausalLM, Rnj1Config, Rnj1ForCausalLM, Step3p5Config, Step3p5ForCausalLM
+from oblivion import (
+    MuseSparkForCausalLM,
+    MuseSparkOmniConfig,
+    OblivionConfig,
+    OblivionForCausalLM,
+    Qwen3OmniConfig,
+    Qwen3OmniForCausalLM,
+    Rnj1Config,
+    Rnj1ForCausalLM,
+    Step3p5Config,
+    Step3p5ForCausalLM,
+)
 
 VOCAB = 288
 WINDOW = 4
@@ -206,6 +218,20 @@ def own_parents():
     return fusion(step, seam("step", step, 1, 1, 0), seam("rnj", rnj, 1, 2, 2))
 
 
+def muse_spark(text=None, **changes):
+    fields = omni.muse_fields() | ({"text_config": text} if text else {}) | changes
+    del fields["model_type"]
+    return scramble(MuseSparkForCausalLM(MuseSparkOmniConfig(**fields)))
+
+
+def qwen3_omni():
+    return scramble(Qwen3OmniForCausalLM(Qwen3OmniConfig(**omni.qwen_fields())))
+
+
+def omni_host():
+    return fusion(Qwen3OmniConfig(**omni.qwen_fields()), seam("llama", llama(), 0, 1, 0))
+
+
 # Every model in this table runs the suite in tests/equalities.
 MODELS = {
     "flagship": flagship,
@@ -213,6 +239,10 @@ MODELS = {
     "rnj1": rnj1,
     "step3p5": step3p5,
     "own_parents": own_parents,
+    "muse_spark": muse_spark,
+    "muse_on_rnj1": lambda: muse_spark(rnj1_fields()),
+    "qwen3_omni": qwen3_omni,
+    "omni_host": omni_host,
 }
 
 

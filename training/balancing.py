@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel, TrainerCallback
 
-from ..support.errors import InputError
+from ..errors import InputError
 
 
 class BalanceExperts(TrainerCallback):

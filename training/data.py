@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..errors import InputError, brief
 from ..support.console import note, size
-from ..support.errors import InputError, brief
 from ..support.files import PathLike, parse_json, read_text
 
 Document = str | list[dict[str, Any]]
@@ -29,7 +29,15 @@ def read_documents(data: PathLike) -> list[Document]:
 
 def as_text(document: Document) -> str:
     """The words of a document, without any chat markup."""
-    return document if isinstance(document, str) else "\n\n".join(message["content"] for message in document)
+    if isinstance(document, str):
+        return document
+    contents = (message["content"] for message in document)
+    return "\n\n".join(x if isinstance(x, str) else "".join(part.get("text", "") for part in x) for x in contents)
+
+
+def has_media(document: Document) -> bool:
+    """Whether a document holds pictures, video or sound. Contents without any are plain strings."""
+    return not isinstance(document, str) and any(not isinstance(message["content"], str) for message in document)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -49,14 +57,14 @@ def _files_in(folder: Path) -> Iterator[Path]:
 def _read_file(path: Path) -> Iterable[Document]:
     suffix = path.suffix.lower()
     if suffix in TABLE_READERS and path.is_file():
-        return (_document(row, f"{path}, row {n}") for n, row in enumerate(_read_table(path), 1))
+        return (_document(row, f"{path}, row {n}", path.parent) for n, row in enumerate(_read_table(path), 1))
     text = read_text(path, MAX_BYTES)
     if suffix not in JSON_SUFFIXES:
         return [text.strip("\n")]
     if text.lstrip().startswith("["):
-        return (_document(row, f"{path}, item {n}") for n, row in enumerate(parse_json(text, path), 1))
+        return (_document(row, f"{path}, item {n}", path.parent) for n, row in enumerate(parse_json(text, path), 1))
     lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-    return (_document(parse_json(line, where), where) for where, line in lines)
+    return (_document(parse_json(line, where), where, path.parent) for where, line in lines)
 
 
 def _read_table(path: Path) -> Iterable[dict[str, Any]]:
@@ -72,7 +80,7 @@ def _read_table(path: Path) -> Iterable[dict[str, Any]]:
         raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error)}") from None
 
 
-def _document(row: Any, where: str) -> Document:
+def _document(row: Any, where: str, folder: Path) -> Document:
     if not isinstance(row, dict):
         raise InputError(f'{where} should be an object with "text" or "messages".')
     text, messages = row.get("text"), row.get("messages")
@@ -84,17 +92,28 @@ def _document(row: Any, where: str) -> Document:
         return _string(text, f'{where}: "text"')
     if not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):
         raise InputError(f'{where}: "messages" should be a list of objects with "role" and "content".')
-    messages = [m | {"content": _content(m.get("content"), where)} for m in messages]
+    messages = [m | {"content": _content(m.get("content"), where, folder)} for m in messages]
     roles = [_string(m["role"], f'{where}: "role"') for m in messages]
     if "assistant" not in roles[1:]:
         raise InputError(f'{where} has no "assistant" reply to learn from. Its roles are {roles[:5]}.')
     return messages
 
 
-def _content(content: Any, where: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        return "".join(_string(part.get("text"), f'{where}: "text"') for part in content)
-    return _string(content, f'{where}: "content"')
+def _content(content: Any, where: str, folder: Path) -> str | list[dict[str, str]]:
+    if not isinstance(content, list):
+        return _string(content, f'{where}: "content"')
+    parts = [_part(part, where, folder) for part in content]
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _part(part: Any, where: str, folder: Path) -> dict[str, str]:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text":
+        return {"type": kind, "text": _string(part.get("text"), f'{where}: "text"')}
+    if kind not in ("image", "video", "audio"):
+        raise InputError(f'{where}: each part of "content" needs the "type" text, image, video or audio.')
+    path = _string(part.get("path") or part.get(kind) or part.get("url"), f'{where}: the "path" of the {kind}')
+    return {"type": kind, "path": path if path.startswith("data:") or "://" in path else str(folder / path)}
 
 
 def _string(value: Any, what: str) -> str:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..errors import require_positive
 from ..layers_loss import IGNORED
 from ..modeling_base import StrictPreTrainedModel
 from ..modeling_oblivion import OblivionForCausalLM
 from ..running.loading import input_device, load_model
 from ..support.console import progress
-from ..support.errors import require_positive
 from ..support.files import PathLike
 from ..support.source import Source
 from .data import read_documents
-from .rows import Row, collate, make_rows, row_length
+from .rows import Row, prepare
 
 
 def eval(model: PathLike, data: PathLike, *, seq_len: int | None = None, batch_size: int = 4) -> dict[str, float]:
@@ -27,16 +27,16 @@ def eval(model: PathLike, data: PathLike, *, seq_len: int | None = None, batch_s
     """
     require_positive(batch_size=batch_size)
     documents, source = read_documents(data), Source(model)
-    rows = make_rows(documents, source.tokenizer(), row_length(seq_len, source.config))
+    rows, collate = prepare(documents, source, seq_len)
     rows.sort(key=lambda row: -len(row["input_ids"]))  # little padding, and the largest batch first
-    batches = [collate(rows[at : at + batch_size]) for at in range(0, len(rows), batch_size)]
+    batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)]
     loaded = load_model(source)
 
-    loss = _mean_loss(loaded, batches, "Scoring")
+    loss, tokens = _mean_loss(loaded, batches, collate, "Scoring")
     result = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
     if isinstance(loaded, OblivionForCausalLM):
-        result["host_loss"] = _mean_loss(loaded, batches, "Scoring the host", gates=0.0)
-    return result | {"tokens": sum(map(_targets, batches))}
+        result["host_loss"] = _mean_loss(loaded, batches, collate, "Scoring the host", gates=0.0)[0]
+    return result | {"tokens": tokens}
 
 
 def _targets(batch: Row) -> int:
@@ -44,13 +44,15 @@ def _targets(batch: Row) -> int:
 
 
 @torch.no_grad()
-def _mean_loss(model: PreTrainedModel, batches: list[Row], label: str, **options: Any) -> float:
+def _mean_loss(
+    model: PreTrainedModel, batches: list[list[Row]], collate: Any, label: str, **options: Any
+) -> tuple[float, int]:
     if isinstance(model, StrictPreTrainedModel):
         options["logits_to_keep"] = 1  # our models then score every label without holding the logits
-    total, device = 0.0, input_device(model)
+    total, tokens, device = 0.0, 0, input_device(model)
     with progress(label, len(batches)) as advance:
-        for batch in batches:
+        for batch in map(collate, batches):
             output = model(**{key: value.to(device) for key, value in batch.items()}, use_cache=False, **options)
-            total += output.loss.item() * _targets(batch)
+            total, tokens = total + output.loss.item() * _targets(batch), tokens + _targets(batch)
             advance(1)
-    return total / sum(map(_targets, batches))
+    return total / tokens, tokens

@@ -1,22 +1,22 @@
 """Cuts documents into rows of tokens with labels, and pads rows into batches."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
+from ..errors import InputError
 from ..layers_loss import IGNORED
-from ..running.loading import context_length
-from ..running.prompts import Messages, encode_chat, encode_text, opening, render
+from ..processing_chat import Messages, encode, encode_text, opening, spoken_versions
+from ..running.loading import context_length, media_processor, modalities
 from ..support.console import progress
-from ..support.errors import InputError
-from .data import Document
+from ..support.source import Source
+from .data import Document, has_media
 
-Row = dict[str, Tensor]
+Row = dict[str, Any]
 DEFAULT_SEQ_LEN = 512
 
 
@@ -31,22 +31,9 @@ def row_length(seq_len: int | None, config: PreTrainedConfig) -> int:
 
 
 def _conversation(tokenizer: Any, messages: Messages) -> Iterator[tuple[list[int], list[int]]]:
-    """Tokens and labels, with labels on the assistant's turns alone. Needs no markup in the chat template.
-
-    A turn is the text that it adds to its prompt. A template that rewrites earlier turns, for instance to drop
-    their reasoning, yields the conversation once for each version of it.
-    """
-    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index > 0]
-    texts = [render(tokenizer, messages[: turn + 1]) for turn in turns]
-    spans = []
-    for turn, text, following in zip(turns, texts, [*texts[1:], ""], strict=True):
-        prompt = render(tokenizer, messages[:turn], prompt=True)
-        spans.append((len(os.path.commonprefix([prompt, text])), len(text)))  # noqa: RUF071
-        if not following.startswith(text):
-            ids, ends = encode_chat(tokenizer, messages[: turn + 1])
-            spoken = (any(start < end <= stop for start, stop in spans) for end in ends)
-            yield ids, [id if is_spoken else IGNORED for id, is_spoken in zip(ids, spoken, strict=True)]
-            spans = []
+    for text, _, spans in spoken_versions(tokenizer, messages):
+        ids, ends = encode(tokenizer, text)
+        yield ids, [id if any(end in span for span in spans) else IGNORED for id, end in zip(ids, ends, strict=True)]
 
 
 def _text(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[int]]]:
@@ -82,3 +69,43 @@ def collate(rows: list[Row]) -> Row:
         key: pad_sequence([row[key] for row in rows], batch_first=True, padding_value=padding).long()
         for key, padding in (("input_ids", 0), ("labels", IGNORED))
     }
+
+
+def prepare(documents: list[Document], source: Source, seq_len: int | None) -> tuple[list[Row], Callable]:
+    """The rows of `documents`, and the function that makes a batch of some.
+
+    A conversation with media is one row, never cut. Its files are checked now, and read again for each batch.
+    """
+    texts, chats = (
+        [x for x in documents if not has_media(x)],
+        [x for x in documents if isinstance(x, list) and has_media(x)],
+    )
+    rows = make_rows(texts, source.tokenizer(), row_length(seq_len, source.config)) if texts else []
+    if not chats:
+        return rows, collate
+    processor, limit = media_processor(source, chats), seq_len or context_length(source.config)
+    read = partial(processor.collate, load_audio_from_video="audio" in modalities(source.config))
+    with progress("Checking media", len(chats)) as advance:
+        for messages in chats:
+            batch = read([{"messages": messages}])
+            if limit and (length := batch["input_ids"].shape[1]) > limit:
+                files = [
+                    part["path"][:200]
+                    for x in messages
+                    for part in x["content"]
+                    if isinstance(part, dict) and "path" in part
+                ]
+                raise InputError(f"The conversation with {files[0]} has {length:,} tokens, and the limit is {limit:,}.")
+            rows.append({"messages": messages} | {key: batch[key][-1].int() for key in ("input_ids", "labels")})
+            advance(1)
+
+    def collate_mixed(batch: list[Row]) -> Row:
+        with_media = [row for row in batch if "messages" in row]
+        inputs = read(with_media) if with_media else {"input_ids": [], "labels": []}
+        made = [{"input_ids": x, "labels": y} for x, y in zip(inputs["input_ids"], inputs["labels"], strict=True)]
+        inputs.pop("attention_mask", None)
+        return inputs | collate(
+            made + [{k: x.long() for k, x in row.items()} for row in batch if "messages" not in row]
+        )
+
+    return rows, collate_mixed

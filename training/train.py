@@ -12,19 +12,22 @@ from torch import nn
 from transformers import PreTrainedModel, PrinterCallback, TrainingArguments
 
 from ..configuration_oblivion import OblivionConfig
+from ..configuration_omni import MuseSparkOmniConfig
+from ..errors import InputError, require_positive
 from ..running.loading import load_model
 from ..support.console import note, progress
-from ..support.errors import InputError, require_positive
 from ..support.files import PathLike, claimed, new_folder, read_json, require_new, require_space
 from ..support.source import Source
-from .data import read_documents
-from .rows import Row, collate, make_rows, row_length
+from .data import has_media, read_documents
+from .rows import Row, prepare
 from .trainer import LeanTrainer, Pacer, checkpoints_in
 
 RUN_FORMAT_VERSION = 1
 SETTINGS = "run.json"
 STITCH_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
 FULL_RATE = 2e-5
+STITCHES: tuple[str, ...] = ("put_stitch.",)
+TOWERS: tuple[str, ...] = ("model.vision_", "model.audio_tower.")
 
 
 def train(
@@ -46,24 +49,31 @@ def train(
     Until it ends, the run keeps a checkpoint in `<out>.run`, from which the same call resumes.
 
     Args:
-        model: A folder or Hub id. A fusion trains its stitches alone, and any other model all its weights.
+        model: A folder or Hub id. Stitches and attached towers train alone. A model with neither trains whole.
         data: A text file, a folder, or JSON Lines with `text` or `messages`.
         out: The folder to create.
         tokens: How many tokens to train on, repeating the data if need be. By default, one pass.
         seq_len: The most tokens in a row: by default 512, or the model's limit if that is lower.
         batch_size: Rows in a step.
         learning_rate: The peak rate: by default 0.5 over the host's width for stitches, and 2e-5 for a whole model.
-        full: Train all of a fusion's weights.
+        full: Train all weights, even where there are stitches or attached towers.
         activation_checkpointing: Save memory by running each layer again in the backward pass.
         save_minutes: The time between checkpoints.
         seed: Sets the order of the rows, and dropout.
     """
     require_positive(tokens=tokens, batch_size=batch_size, learning_rate=learning_rate, save_minutes=save_minutes)
     out, documents, source = require_new(out), read_documents(data), Source(model)
-    full = full or not isinstance(source.config, OblivionConfig)
-    if not full and not source.config.seams:
-        raise InputError(f"{model} has no seams to train. Pass --full to train the host.")
-    rows = _schedule(make_rows(documents, source.tokenizer(), row_length(seq_len, source.config)), tokens, seed)
+    host = getattr(source.config, "host_config", source.config)
+    attached = isinstance(host, MuseSparkOmniConfig) and not host.is_native
+    full = full or not (attached or isinstance(source.config, OblivionConfig))
+    new_parts = TOWERS if attached and any(map(has_media, documents)) else ()
+    new_parts += STITCHES if getattr(source.config, "seams", None) else ()
+    if not full and not new_parts:
+        raise InputError(
+            f"{model} has no seams to train{', and the data has no media' * attached}. Pass --full to train it all."
+        )
+    rows, collate = prepare(documents, source, seq_len)
+    rows = _schedule(rows, tokens, seed)
     learning_rate = learning_rate or (FULL_RATE if full else STITCH_RATE / source.config.hidden_size)
     settings = {
         "format_version": RUN_FORMAT_VERSION,
@@ -76,7 +86,7 @@ def train(
     }
 
     loaded = load_model(source, offload=False)
-    dtypes = _unfreeze(loaded, full)
+    dtypes = _unfreeze(loaded, full, new_parts)
     trained_bytes = sum(weight.nbytes for weight in loaded.parameters() if weight.requires_grad)
     require_space(out, loaded.get_memory_footprint() + 3 * trained_bytes)
     run = out.with_name(f"{out.name}.run")
@@ -99,6 +109,7 @@ def train(
             logging_steps=10,
             disable_tqdm=True,
             dataloader_pin_memory=False,
+            remove_unused_columns=False,
             report_to="none",
         )
         with progress("Training", -(-len(rows) // batch_size)) as advance:
@@ -125,15 +136,16 @@ def _schedule(rows: list[Row], tokens: int | None, seed: int) -> list[Row]:
 def _digest(rows: list[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
+        digest.update(json.dumps(row.get("messages")).encode())
         digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
     return digest.hexdigest()
 
 
-def _unfreeze(model: PreTrainedModel, full: bool) -> dict[str, torch.dtype]:
+def _unfreeze(model: PreTrainedModel, full: bool, parts: tuple[str, ...]) -> dict[str, torch.dtype]:
     """Choose what trains, and hold it in fp32, where small updates survive. Returns the dtypes that it had."""
     dtypes = {}
     for name, weight in model.named_parameters():
-        weight.requires_grad_(weight.requires_grad and (full or "put_stitch." in name))
+        weight.requires_grad_(weight.requires_grad and (full or any(part in name for part in parts)))
         if weight.requires_grad:
             dtypes[name], weight.data = weight.dtype, weight.data.float()
     if not full:

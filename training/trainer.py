@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, set_seed
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..support.errors import InputError, brief
+from ..errors import InputError, brief
 from ..support.files import new_folder
 
 WEIGHTS = "trained.safetensors"

@@ -86,7 +86,7 @@ def test_a_resumed_run_equals_an_unbroken_one(model, tmp_path):
 
 def test_lora_trains_saves_and_merges(model, tmp_path):
     base, ids = copy.deepcopy(model), tiny.ids(1, 14)
-    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"])
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "o_proj"])
     adapted = trained(get_peft_model(model, config), tmp_path, learning_rate=2.0, activation_checkpointing=True).eval()
     want = adapted(ids).logits
     assert (want - base(ids).logits).abs().max() > 0.01

@@ -41,7 +41,7 @@ def test_every_tensor_comes_back_bit_for_bit(model, dtype, tmp_path):
 def test_a_bad_tensor_is_named(model, fault, tmp_path):
     model.save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
-    name = [name for name in weights if name.endswith("down_proj.weight")][-1]
+    name = [name for name in weights if "down_proj" in name][-1]
     if fault == "missing":
         del weights[name]
     else:
@@ -74,6 +74,8 @@ def test_disk_offload_gives_the_unsplit_logits(model, split, tmp_path):
     model.save_pretrained(tmp_path / "model")
     parts = unsplittable_parts(model, model._no_split_modules)
     places = {name: "disk" if n % 2 == (split == "odd") else "cpu" for n, name in enumerate(parts)}
+    if tied := model.all_tied_weights_keys.get("lm_head.weight"):
+        places["lm_head"] = places[tied.removesuffix(".weight")]
     budget = {"cpu": model.get_memory_footprint() * 2 // 3}
     options = {"device_map": "auto", "max_memory": budget} if split == "auto" else {"device_map": places}
     loaded = type(model).from_pretrained(tmp_path / "model", offload_folder=tmp_path / "offload", **options)

@@ -1,0 +1,59 @@
+"""Attention within windows, for the towers. Stock makes one call a window, and reads the device in every layer."""
+
+from collections import defaultdict
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.models.muse_spark.modeling_muse_spark import apply_rotary_pos_emb_vision
+
+try:
+    from .kernels_launch import on_hopper
+    from .kernels_rows import rotate
+except ImportError:
+
+    def on_hopper(x: Tensor) -> bool:
+        """Without Triton, no kernel applies."""
+        return False
+
+
+def flash_applies(query: Tensor) -> bool:
+    """Whether PyTorch's own variable-length attention takes this query."""
+    half, size = query.dtype in (torch.bfloat16, torch.float16), query.shape[-1]
+    usable = query.is_cuda and half and size % 8 == 0 and size <= 256 and torch.backends.cuda.flash_sdp_enabled()
+    return usable and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+class Windows:
+    """Runs of tokens that attend only among themselves. A tower hands this to its layers in place of `cu_seqlens`."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths, self.device = lengths, device
+        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+    @cached_property
+    def by_length(self) -> tuple[list[Tensor], Tensor]:
+        """For each length the tokens of its windows, [windows, length], and the order that undoes their joining."""
+        starts = defaultdict(list)
+        for end, length in zip(accumulate(self.lengths), self.lengths, strict=True):
+            starts[length].append(end - length)
+        groups = [(torch.tensor(at)[:, None] + torch.arange(length)).to(self.device) for length, at in starts.items()]
+        return groups, torch.cat([group.flatten() for group in groups]).argsort()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rotary: Any = None) -> Tensor:
+        """From [tokens, heads, head size] to [tokens, width]: one call on a GPU, and else one for each length."""
+        if rotary is not None and on_hopper(query) and not torch.compiler.is_compiling():
+            query, key = rotate(query, *rotary), rotate(key, *rotary)
+        elif rotary is not None:
+            query, key = apply_rotary_pos_emb_vision(query, key, *rotary)
+        if flash_applies(query):
+            bounds, longest = self.bounds.to(query.device), max(self.lengths)
+            sizes = bounds, bounds, longest, longest
+            return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, 0.0, False, False)[0].flatten(1)
+        groups, order = self.by_length
+        stacked = ([x[group.to(x.device)].transpose(1, 2) for x in (query, key, value)] for group in groups)
+        mixed = [F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1) for q, k, v in stacked]
+        return torch.cat(mixed)[order.to(query.device)].flatten(1)
