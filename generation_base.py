@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationMixin
 
+from .generation_replay import Replay, replay_applies
+
 
 class BaseGenerationMixin(GenerationMixin):
-    """Keeps masks in 2D, and lets assisted decoding continue from a cache."""
+    """Replays decoding steps on a GPU, keeps masks in 2D, and lets assisted decoding continue from a cache."""
 
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
@@ -26,6 +28,12 @@ class BaseGenerationMixin(GenerationMixin):
 
     def _inputs_for_step(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+    def _sample(self, input_ids: Tensor, *args: Any, generation_config: Any, **kwargs: Any) -> Any:
+        if kwargs.get("synced_gpus") or not replay_applies(self, generation_config, input_ids, kwargs):
+            return super()._sample(input_ids, *args, generation_config=generation_config, **kwargs)
+        replay = Replay(self, kwargs["cache"], generation_config.max_length - input_ids.shape[1])
+        return replay.sample(input_ids, *args, generation_config=generation_config, **kwargs)
 
     def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Stock would feed a second turn's whole conversation to a cache that holds the first.

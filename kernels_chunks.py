@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .kernels_switch import card_for
+
 SHORTEST = 512  # cuDNN takes 0.1 s to plan each new shape, which small chunks would not repay
 
 
 def two_passes_apply(query: Tensor, lengths: list[int]) -> bool:
     """Whether cuDNN is the fastest way through segments of these lengths. It is on Hopper, if they are all alike."""
-    if not query.is_cuda or query.dtype not in (torch.bfloat16, torch.float16) or query.shape[-1] not in (64, 128):
-        return False
-    usable = torch.version.hip is None and torch.backends.cuda.cudnn_sdp_enabled()
     alike = len(set(lengths)) == 1 and lengths[0] >= SHORTEST and lengths[0] % 128 == 0
-    return usable and alike and torch.cuda.get_device_capability(query.device)[0] == 9
+    return card_for(query) == 9 and query.shape[-1] in (64, 128) and alike and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: where they apply, how they are launched, and how `torch.compile` sees them.
+"""What the Triton kernels share: how they are launched, and how `torch.compile` sees them.
 
 Importing this, or any file of kernels, raises ImportError without Triton. Their callers then take the plain path.
 """
@@ -23,12 +23,6 @@ class Tiled(NamedTuple):
 
     tensor: Tensor
     block: list[int]
-
-
-def on_hopper(x: Tensor) -> bool:
-    """Whether `x` is in half precision on an H100 or H200. Tile shapes are tuned to those, and fit no older card."""
-    half = x.dtype in (torch.bfloat16, torch.float16)
-    return half and x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .kernels_launch import Tiled, launch, on_hopper
+from .kernels_launch import Tiled, launch
 
 try:
     import triton
@@ -182,7 +182,7 @@ class _Attention(torch.autograd.Function):
 
 def tiles_apply(query: Tensor, key: Tensor) -> bool:
     """Whether the kernels can take this call. Their backward pass knows no keys from a cache."""
-    return on_hopper(query) and query.shape[-1] in (64, 128) and (len(query) == len(key) or not torch.is_grad_enabled())
+    return query.shape[-1] in (64, 128) and (len(query) == len(key) or not torch.is_grad_enabled())
 
 
 def attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: float) -> Tensor:

@@ -9,12 +9,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.step3p7.modeling_step3p7 import apply_rotary_pos_emb, eager_attention_forward
 
-from .layers_chunks import Visibility
 
-
-def _release_prompt(layer: Any, tokens: int) -> None:
+def release_prompt(layer: Any, tokens: int) -> None:
     """Stock's windowed cache keeps a view of its last keys, which holds a whole long prompt in memory."""
-    if isinstance(layer, DynamicSlidingWindowLayer) and tokens > layer.sliding_window and not layer.record_past:
+    if (
+        isinstance(layer, DynamicSlidingWindowLayer)
+        and tokens > layer.sliding_window
+        and not layer.record_past
+        and layer.keys._base is not None
+    ):
         layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
 
 
@@ -51,7 +54,7 @@ class Attention(nn.Module):
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor] | None,
-        attention_mask: Visibility | Tensor | None,
+        attention_mask: Any,
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
@@ -65,11 +68,11 @@ class Attention(nn.Module):
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, fp32 tables have widened them
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
-            _release_prompt(cache.layers[self.layer_idx], query.shape[2])
+            release_prompt(cache.layers[self.layer_idx], query.shape[2])
 
         backend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         options = {"scaling": self.scaling, "dropout": self.config.attention_dropout if self.training else 0.0}
-        if isinstance(attention_mask, Visibility):
+        if hasattr(attention_mask, "dense"):  # a `Visibility`, perhaps from another checkpoint's copy of this code
             mixed, weights = attention_mask.attend(backend, self, query, key, value, **options)
         else:
             options |= kwargs | {"sliding_window": self.sliding_window}

@@ -4,10 +4,14 @@ The cache is a stock one: the host's layers, then each block's in the order of t
 reorders it whole. Each stack gets a view that holds the same layer objects at the stack's own layer numbers.
 """
 
+from typing import Any
+
+from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import CacheLayerMixin, DummyLayer, DynamicLayer
 
 from .configuration_oblivion import OblivionConfig
+from .layers_attention import release_prompt
 
 
 def _is_attention(layer: object) -> bool:
@@ -45,8 +49,15 @@ def add_blocks(cache: Cache, config: OblivionConfig, static_length: int | None =
     return cache
 
 
+class _View(Cache):
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        held = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        release_prompt(self.layers[layer_idx], key_states.shape[2])
+        return held
+
+
 def _view(cache: Cache, layers: list) -> Cache:
-    view = Cache(layers=layers)
+    view = _View(layers=layers)
     # Each layer fetches the next. One that is alone would fetch itself, and be read before it arrives.
     if (
         cache.offloading

@@ -7,6 +7,7 @@ Axes: B rows, T new tokens, K keys (cached ones included), N real tokens of all 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,18 +17,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
+from transformers.utils.import_utils import is_tracing
 
 from .kernels_chunks import attend_in_two_passes, two_passes_apply
+from .kernels_switch import flash_applies, on_hopper
 from .layers_packing import document_starts
 
-try:
+with suppress(ImportError):  # then `on_hopper` is never true
     from .kernels_segments import Tiles, attend_in_tiles, tiles_apply
-except ImportError:
-
-    def tiles_apply(query: Tensor, key: Tensor) -> bool:
-        """Without Triton, they never do."""
-        return False
-
 
 SHORT = 128  # up to this many new tokens, a mask is cheaper than planning segments, and it compiles
 
@@ -45,6 +42,7 @@ class Segments:
     queries: Tensor | None  # the real ones among the B * T, or None if all are
     keys: Tensor | None  # likewise among the B * K
     device: torch.device
+    window: int | None = None  # if set, no query sees more keys than this
 
     @property
     def key_lengths(self) -> list[int]:
@@ -78,14 +76,31 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     mixed, groups = [], query.shape[1] // key.shape[1]
     for q, k, v in zip(query.split(segments.lengths), keys, values, strict=True):
         lookback = len(k) - len(q)
-        mask = q.new_ones(len(q), len(k), dtype=torch.bool).tril_(lookback) if lookback else None
+        mask = None
+        if lookback or segments.window:
+            mask = (
+                q.new_ones(len(q), len(k), dtype=torch.bool)
+                .tril_(lookback)
+                .triu_(lookback + 1 - (segments.window or len(k)))
+            )
         # Heads are repeated because CUDA's only lean fp32 kernel cannot share them.
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)))
         result = F.scaled_dot_product_attention(
-            q, k, v, mask, options["dropout"], not lookback, scale=options["scaling"]
+            q, k, v, mask, options["dropout"], mask is None, scale=options["scaling"]
         )
         mixed.append(result[0].transpose(0, 1))
     return torch.cat(mixed)
+
+
+def attend_by_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, **options: Any) -> Tensor:
+    """The same in one call of PyTorch's own variable-length kernel."""
+    if sum(segments.key_lengths) != len(key) or segments.key_starts != [0, *accumulate(segments.key_lengths)][:-1]:
+        key, value = (x.index_select(0, segments.seen_keys) for x in (key, value))
+    bounds = [segments.varlen[f"{name}_{side}"] for name in ("cu_seq_lens", "max_length") for side in "qk"]
+    window = {"window_size_left": segments.window - 1, "window_size_right": 0} if segments.window else {}
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *bounds, options["dropout"], True, False, scale=options["scaling"], **window
+    )[0]
 
 
 def _real_tokens(x: Tensor, real: Tensor | None) -> Tensor:
@@ -103,13 +118,20 @@ class Visibility:
         position_ids: [B, T]. Only its restarts matter, and only if `packed`.
         attention_mask: [B, past + T], or None if every token is real.
         past: The number of tokens that the cache has seen.
+        window: For sliding attention in place of chunks, the most keys that a token sees.
     """
 
     def __init__(
-        self, chunk: int | None, position_ids: Tensor, attention_mask: Tensor | None, past: int | Tensor, packed: bool
+        self,
+        chunk: int | None,
+        position_ids: Tensor,
+        attention_mask: Tensor | None,
+        past: int | Tensor,
+        packed: bool,
+        window: int | None = None,
     ) -> None:
         tokens, device = position_ids.shape[1], position_ids.device
-        self.chunk, self.end = chunk, past + tokens
+        self.chunk, self.window, self.end = chunk, window, past + tokens
         self.plans: dict[tuple, Any] = {}
         self.is_plain = attention_mask is None and not packed and isinstance(past, int)
         self.real = None if attention_mask is None else attention_mask.to(device, torch.bool)
@@ -123,6 +145,8 @@ class Visibility:
 
     def reach(self, position: Any) -> Any:
         """How many earlier keys the token at `position` of its document sees."""
+        if self.window is not None:
+            return position - (position - self.window + 1) * (position >= self.window)
         if self.chunk is None:
             return position
         return position % self.chunk + self.chunk * (position >= self.chunk)
@@ -138,15 +162,18 @@ class Visibility:
             return backend(module, query, key[:, :, seen], value[:, :, seen], None, **options)
         if is_flash_attention_requested(requested_attention_implementation=name):
             return self._attend_in_segments(query, key, value, options, backend, module), None
-        if name == "sdpa" and tokens > SHORT:
+        if "sdpa" in name and tokens > SHORT:
             return self._attend_in_segments(query, key, value, options), None
-        mask = self._planned(self.mask, keys, query.device)
-        if name != "sdpa":
+        mask = self.dense(keys, query.device)
+        if "sdpa" not in name:
             mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
         return backend(module, query, key, value, mask, **options)
 
-    def mask(self, keys: int, device: torch.device) -> Tensor:
+    def dense(self, keys: int, device: torch.device) -> Tensor:
         """[B, 1, T, K]: the plain statement of the rule."""
+        return self._planned(self._mask, keys, device)
+
+    def _mask(self, keys: int, device: torch.device) -> Tensor:
         rank, real = self._keys(keys)
         last, first = self.rank[:, :, None], (self.rank - self.reach(self.position))[:, :, None]
         visible = real[:, None] & (first <= rank[:, None]) & (rank[:, None] <= last)
@@ -172,6 +199,7 @@ class Visibility:
             queries=None if real.all() else real.flatten().nonzero()[:, 0].to(device),
             keys=None if key_real.all() else key_real.flatten().nonzero()[:, 0].to(device),
             device=device,
+            window=self.window,
         )
 
     def _planned(self, plan: Callable, keys: int, device: torch.device) -> Any:
@@ -192,7 +220,7 @@ class Visibility:
             return column.expand(len(self.rank), -1), (column < self.end).expand(len(self.rank), -1)
         real = F.pad(self.real, (0, keys))
         rank = real.cumsum(-1) - 1
-        if dropped > 0 and not torch.compiler.is_compiling():
+        if dropped > 0 and not is_tracing():
             lost = self.rank - self.reach(self.position) <= rank[:, dropped - 1, None]
             if (lost & self.real[:, -lost.shape[1] :]).any():
                 raise ValueError(
@@ -208,6 +236,7 @@ class Visibility:
         rows, heads, tokens, _ = query.shape
         segments = self._planned(self.segments, key.shape[2], query.device)
         q, k, v = (_real_tokens(*x) for x in ((query, segments.queries), (key, segments.keys), (value, segments.keys)))
+        unbounded = not (options["dropout"] or self.window)
         if not segments.lengths:  # a piece of a prompt that is all padding
             mixed = q
         elif flash is not None:
@@ -215,10 +244,12 @@ class Visibility:
             mixed = flash(module, *(x.transpose(0, 1)[None] for x in (q, k, v)), None, **segments.varlen, **options)[0][
                 0
             ]
-        elif len(k) == len(q) and not options["dropout"] and two_passes_apply(q, segments.lengths):
+        elif unbounded and len(k) == len(q) and two_passes_apply(q, segments.lengths):
             mixed = attend_in_two_passes(q, k, v, segments.lookbacks, options["scaling"])
-        elif not options["dropout"] and tiles_apply(q, k):
+        elif unbounded and on_hopper(q) and tiles_apply(q, k):
             mixed = attend_in_tiles(q, k, v, segments.tiles, options["scaling"])
+        elif flash_applies(q):
+            mixed = attend_by_varlen(q, k, v, segments, **options)
         else:
             mixed = attend_by_segment(q, k, v, segments, **options)
         if segments.queries is not None:

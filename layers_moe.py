@@ -3,6 +3,7 @@
 Axes: T tokens, D the model's width, I an expert's width, E experts, K experts chosen for a token.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,18 +12,12 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, use_experts_implementation
 
 from .configuration_step3p5 import Step3p5Config
+from .kernels_switch import on_hopper
 from .modeling_base import Float32Module
 
-try:
+with suppress(ImportError):  # then `on_hopper` is never true
     from .kernels_experts import sorted_experts
-    from .kernels_launch import on_hopper
     from .kernels_routing import FEW, choose, few_experts, score_few
-except ImportError:
-
-    def on_hopper(x: Tensor) -> bool:
-        """Without Triton, no kernel applies."""
-        return False
-
 
 BACKEND = "oblivion"  # our name in Transformers' experts interface
 

@@ -1,6 +1,7 @@
 """Attention within windows, for the towers. Stock makes one call a window, and reads the device in every layer."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -10,21 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.muse_spark.modeling_muse_spark import apply_rotary_pos_emb_vision
 
-try:
-    from .kernels_launch import on_hopper
+from .kernels_switch import flash_applies, on_hopper
+
+with suppress(ImportError):  # then `on_hopper` is never true
     from .kernels_rows import rotate
-except ImportError:
-
-    def on_hopper(x: Tensor) -> bool:
-        """Without Triton, no kernel applies."""
-        return False
-
-
-def flash_applies(query: Tensor) -> bool:
-    """Whether PyTorch's own variable-length attention takes this query."""
-    half, size = query.dtype in (torch.bfloat16, torch.float16), query.shape[-1]
-    usable = query.is_cuda and half and size % 8 == 0 and size <= 256 and torch.backends.cuda.flash_sdp_enabled()
-    return usable and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
 class Windows:

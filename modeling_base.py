@@ -7,6 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .layers_bands import prefer_bands
+
+try:
+    from .layers_twins import install_twins
+except ImportError:
+
+    def install_twins(model: nn.Module) -> None:
+        """Without Triton, there are none."""
+
 
 def name_some(names: Iterable[str], most: int = 5) -> str:
     """List the first few of `names` for an error message."""
@@ -54,6 +63,18 @@ class StrictPreTrainedModel(PreTrainedModel):
         # FSDP2 swaps in a subclass of its own, whose module would be saved in place of ours.
         if cls.__module__.startswith("torch."):
             cls.__module__, cls.__name__ = cls.__bases__[-1].__module__, cls.__bases__[-1].__name__
+
+    def __init__(self, config: Any) -> None:
+        self.chose_attention = config._attn_implementation is not None  # before the default is filled in
+        super().__init__(config)
+
+    def post_init(self) -> None:
+        """Also turn on the fast paths. Each steps in only where it applies."""
+        super().post_init()
+        install_twins(self)
+        for stack in self.modules():
+            if isinstance(stack, PreTrainedModel) and not self.chose_attention:
+                prefer_bands(stack.config)
 
     def save_pretrained(
         self, save_directory: Any, *args: Any, save_original_format: bool = False, **kwargs: Any

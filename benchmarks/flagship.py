@@ -1,72 +1,127 @@
-"""Runs the full-size flagship with random weights on one GPU of 100 GB or more: prefill, decode, one image."""
+"""The full-size flagship with random weights on an H200, beside its stock peer. Prints JSON Lines.
 
-import json
-import time
+The peer is the same weights with every fast path off: the three stock models joined by hooks, eager, with dynamic
+caches. Both sides use fla if it is installed. Name parts to run only those: python benchmarks/flagship.py decode
+"""
+
+import sys
+from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, MuseGlimmerImageProcessor
+from harness import card, peak_gib, relative_error, release, report, share_of_copy_rate, stock_paths, timed, token_ms
+from transformers import MuseGlimmerImageProcessor
 
-ROOT = Path(__file__).resolve().parents[1]
-
-
-def timed(work):
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    result = work()
-    torch.cuda.synchronize()
-    return result, time.perf_counter() - started
-
-
-def relative_error(got, want):
-    return ((got.float() - want.float()).norm() / want.float().norm()).item()
-
-
-def build():
-    config = AutoConfig.from_pretrained(ROOT, trust_remote_code=True)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=True).eval()
-
-
-def decode(model, ids, new, **media):
-    options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    return model.generate(ids, max_new_tokens=new, **options, **media)
-
-
-def cache_error(model, output, **media):
-    """How far the logits of cached decoding lie from those of one pass over the same tokens."""
-    whole = model(output.sequences[:, :-1], use_cache=False, logits_to_keep=len(output.logits), **media).logits
-    return relative_error(torch.stack(output.logits, dim=1), whole)
+from oblivion import OblivionConfig, OblivionForCausalLM
 
 
 @torch.no_grad()
-def main():
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of the cache
-    model, seconds = timed(build)
-    report = {"device": torch.cuda.get_device_name(), "parameters": model.num_parameters(), "build_s": seconds}
-    ids = torch.randint(0, 200_000, (1, 8192), device="cuda")
+def build():
+    config = OblivionConfig.from_pretrained(Path(__file__).resolve().parents[1])
+    with torch.device("cuda"):
+        model = OblivionForCausalLM._from_config(config).eval()
+    # At their initial values 80 layers are chaotic, and rounding alone moves the logits by half their size.
+    for name, weight in model.named_parameters():
+        if "output_stitch.weight" in name:
+            weight.normal_(std=0.004)
+        elif "post_feedforward_layernorm" in name or ("post_attention_layernorm" in name and "qwen" not in name):
+            weight.sub_(0.9)
+        elif "gemma" in name and "q_norm" in name:
+            weight.mul_(0.1)
+    return model
 
-    short = ids[:, :1024]
-    host = model.host(short, logits_to_keep=16).logits
-    report["fresh_equals_host"] = torch.equal(model(short, logits_to_keep=16).logits, host)
-    report["host_cache_error"] = cache_error(model.host, decode(model.host, ids[:, :2100], 8))
-    for seam in model.seams.values():
-        seam.output_stitch.weight.normal_(std=0.05)
-    report["seams_change_logits_by"] = relative_error(model(short, logits_to_keep=16).logits, host)
 
-    report["prefill_8192_s"] = min(timed(lambda: model(ids, logits_to_keep=1).logits)[1] for _ in range(3))
-    report["cache_error"] = cache_error(model, decode(model, ids[:, :2100], 8))  # past every window
-    one, many = (timed(lambda new=new: decode(model, short, new))[1] for new in (1, 33))
-    report["decode_ms_per_token"] = (many - one) / 32 * 1000
+def tokens(rows, count):
+    return torch.randint(200_000, (rows, count), device="cuda")
 
-    picture = torch.randint(0, 256, (3, 480, 640), dtype=torch.uint8)
-    media = MuseGlimmerImageProcessor()(picture, return_tensors="pt").to("cuda")
-    markers = torch.full((1, int(media.image_grid_thw.prod()) // 4), model.config.image_token_id, device="cuda")
-    output = decode(model, torch.cat([ids[:, :8], markers, ids[:, 8:16]], dim=1), 8, **media)
-    report |= {"image_tokens": markers.shape[1], "image_cache_error": cache_error(model, output, **media)}
-    report["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-    print(json.dumps(report, indent=2))
 
+def logits(model, ids, **media):
+    """Those of eight steps of `generate`, and those of the peer's single pass over the same tokens."""
+    output = model.generate(
+        ids, max_new_tokens=8, eos_token_id=None, output_logits=True, return_dict_in_generate=True, **media
+    )
+    whole = stock_paths(model)(output.sequences[:, :-1], use_cache=False, logits_to_keep=8, **media).logits
+    return torch.stack(output.logits, dim=1), whole
+
+
+@torch.no_grad()
+def agreement(model):
+    ids = tokens(2, 2100)  # past every window
+    _, first = timed(lambda: model.generate(ids[:1, :1000], max_new_tokens=8, eos_token_id=None))
+    _, second = timed(lambda: model.generate(ids[:1, :777], max_new_tokens=8, eos_token_id=None))
+    report("first calls", first_s=round(first, 1), other_length_s=round(second, 2))
+    media = MuseGlimmerImageProcessor()(torch.randint(256, (3, 480, 640), dtype=torch.uint8), return_tensors="pt").to(
+        "cuda"
+    )
+    markers = ids.new_full((1, int(media.image_grid_thw.prod()) // 4), model.config.image_token_id)
+    report(
+        "error of logits",
+        one_row=relative_error(*logits(model, ids[:1])),
+        two_rows=relative_error(*logits(model, ids)),
+        picture=relative_error(*logits(model, torch.cat([ids[:1, :8], markers, ids[1:, :8]], dim=1), **media)),
+        stock_cached=relative_error(*stock_paths(logits)(model, ids[:1])),
+        closed_gates=relative_error(*(model(ids[:1], logits_to_keep=8, gates=gate).logits for gate in (0.0, 1.0))),
+    )
+
+
+@torch.no_grad()
+def decode(model):
+    parts = model.host.model.language_model.layers, model.host.lm_head, model.seams
+    weights = sum(weight.nbytes for part in parts for weight in part.parameters())
+    for rows, context in ((1, 1024), (16, 1024), (1, 32_768)):
+        ids, read = tokens(rows, context), weights
+        for layer in model(ids[:, :2], logits_to_keep=1).cache.layers:
+            if hasattr(layer, "keys"):
+                read += layer.keys.nbytes * (min(context, layer.sliding_window) if layer.is_sliding else context)
+            else:
+                read += 2 * layer.recurrent_states[0].nbytes  # read and written
+        (ours, setup), (stock, _) = token_ms(model, ids, 4, 68), stock_paths(token_ms)(model, ids, 2, 8)
+        figures = {"ms": ours, "stock_ms": stock, "read_gb": round(read / 1e9, 1), "first_four_tokens_s": setup}
+        report(f"decode, {rows} x {context}", **figures, share_of_copy_rate=share_of_copy_rate(read, ours))
+        release()
+
+
+def compare(name, work, peer, repeats):
+    figures = {}
+    for side, call in {"": work, "stock_": peer}.items():
+        if call is not None:
+            peak, seconds = min((timed(partial(peak_gib, call)) for _ in range(repeats)), key=lambda pair: pair[1])
+            figures |= {f"{side}s": round(seconds, 3), f"{side}peak_gib": peak}
+    report(name, **figures, **({"speedup": round(figures["stock_s"] / figures["s"], 2)} if peer else {}))
+    release()
+
+
+@torch.no_grad()
+def prefill(model):
+    for count, repeats in ((8192, 3), (32_768, 1), (131_072, 1)):
+        work = partial(model, tokens(1, count), logits_to_keep=1)
+        compare(f"prefill, {count}", work, stock_paths(work) if count < 100_000 else None, repeats)
+
+
+def training(model):
+    stitches = [x for name, x in model.requires_grad_(False).named_parameters() if "put_stitch." in name]
+    optimizer = torch.optim.AdamW([x.requires_grad_() for x in stitches], lr=0, fused=True)
+
+    def step(ids):
+        optimizer.zero_grad()
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        return torch.cat([x.grad.flatten() for x in stitches])
+
+    for seam in model.train().seams.values():
+        seam.block.activation_checkpointing_enable({"use_reentrant": False})
+    work = partial(step, tokens(1, 4096))
+    report("error of gradients", stitches=relative_error(work(), stock_paths(work)()))
+    compare("seam training, 4096, blocks checkpointed", work, stock_paths(work), 2)
+    model.activation_checkpointing_enable()
+    compare("seam training, 16384, all checkpointed", partial(step, tokens(1, 16_384)), None, 1)
+    model.eval()
+
+
+PARTS = {part.__name__: part for part in (agreement, decode, prefill, training)}
 
 if __name__ == "__main__":
-    main()
+    report("card", **card())
+    flagship = build()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part](flagship)

@@ -2,12 +2,18 @@
 
 import gc
 import json
+import os
 import statistics
 import time
 from functools import cache
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+PLANLESS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def timed(work):
@@ -31,6 +37,25 @@ def milliseconds(works, rounds=5, calls=4):
         for name, work in works.items():
             times[name].append(timed(lambda work=work: repeat(work))[1] * 1000 / calls)
     return {name: round(statistics.median(seen[1:]), 4) for name, seen in times.items()}
+
+
+def stock_paths(work):
+    """`work` with every fast path off, which leaves Transformers' own modules and eager decoding."""
+
+    def plainly(*args, **kwargs):
+        # cuDNN's attention plans anew for each length of a growing cache, which would slow the peer.
+        with mock.patch.dict(os.environ, OBLIVION_PLAIN="1"), sdpa_kernel(PLANLESS):
+            return work(*args, **kwargs)
+
+    return plainly
+
+
+def token_ms(model, ids, short, long):
+    """The time for a token in `generate`, from token `short` to `long`, and the seconds from token 1 to `short`."""
+    arrivals = []
+    streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
+    model.generate(ids, max_new_tokens=long + 2, eos_token_id=None, do_sample=False, streamer=streamer)
+    return round((arrivals[long] - arrivals[short]) / (long - short) * 1000, 3), round(arrivals[short] - arrivals[1], 3)
 
 
 def release():

@@ -6,6 +6,7 @@ from harness import card, graphed, milliseconds, peak_gib, relative_error, repor
 from transformers import Step3p7TextConfig
 from transformers.models.step3p7.modeling_step3p7 import Step3p7SparseMoeBlock
 
+from oblivion.layers_twins import install_twins
 from oblivion.modeling_step3p5 import Step3p5DecoderLayer
 
 TOKENS = 16_384
@@ -22,7 +23,10 @@ def build():
     for weight in ours.parameters():
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=0.02)
-    stock.shared_experts, stock.gate.weight = ours.share_expert, ours.moe.gate.weight
+    install_twins(ours)
+    stock.gate.weight = ours.moe.gate.weight
+    for name, linear in ours.share_expert.named_children():
+        setattr(stock.shared_experts, name, linear)
     stock.experts.gate_up_proj, stock.experts.down_proj = ours.moe.experts.gate_up_proj, ours.moe.experts.down_proj
     stock.gate.e_score_correction_bias = ours.moe.router_bias.data
     return ours, stock

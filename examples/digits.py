@@ -27,11 +27,16 @@ VISION = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 2, "
 VISION |= {"patch_size": 4, "pos_emb_height": 2, "pos_emb_width": 2, "projector_hidden_size": 256}
 AUDIO = {"patch_sizes": [120, 4, 2, 4], "hidden_sizes": [96, 96, 128, 192], "depths": [1, 1, 1, 1], "mlp_ratio": 2.0}
 STEPS, BATCH = 900, 16
+# The usual chat frame would be most of each sample, and so most of the time.
+TEMPLATE = (
+    "{{ '<|patch|>' if messages[0].content[0].type == 'image' else '<|audio|>' }} is"
+    "{{ messages[1].content if messages | length > 1 }}"
+)
 
 
 def sample(kind, media, digit):
-    question = [{"role": "system", "content": "Digit?"}, {"role": "user", "content": [{"type": kind, kind: media}]}]
-    return {"messages": [*question, {"role": "assistant", "content": WORDS[digit]}]}
+    question = {"role": "user", "content": [{"type": kind, kind: media}]}
+    return {"messages": [question, {"role": "assistant", "content": " " + WORDS[digit]}]}
 
 
 def handwritten():
@@ -58,11 +63,24 @@ def spoken(split, count):
         return list(pool.map(say, range(count)))
 
 
+@torch.no_grad()
+def tune_to_pitches(weight):
+    """Start the first layer as a bank of filters, which raw waveforms would otherwise take long to teach it."""
+    pitches, times = (
+        torch.linspace(200**0.5, 6000**0.5, len(weight) // 2).square(),
+        torch.arange(weight.shape[1]) / 24_000,
+    )
+    angles = torch.pi * 2 * pitches[:, None] * times
+    weight.copy_(
+        torch.cat([angles.cos(), angles.sin()]) * torch.hann_window(len(times)) * (pitches.repeat(2)[:, None] / 1000)
+    )
+
+
 def accuracy(model, processor, samples):
-    """The share of free-running answers that are exactly the digit's name."""
+    """How often the likeliest token of the whole vocabulary is the digit's name."""
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "padding": True, "padding_side": "left"}
     inputs = processor.apply_chat_template([x["messages"][:-1] for x in samples], add_generation_prompt=True, **options)
-    ids = model.generate(**inputs.to(model.device), max_new_tokens=2, do_sample=False)
+    ids = model.generate(**inputs.to(model.device), max_new_tokens=1, do_sample=False)
     answers = processor.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return np.mean([answer == x["messages"][-1]["content"] for answer, x in zip(answers, samples, strict=True)])
 
@@ -74,7 +92,9 @@ def main():
     out = oblivion.attach("HuggingFaceTB/SmolLM2-135M-Instruct", folder / "attached", vision=VISION, audio=AUDIO)
     model = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True, dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(out, trust_remote_code=True)
+    processor.chat_template = TEMPLATE
     model.model.language_model.requires_grad_(False)
+    tune_to_pitches(model.model.audio_tower.layers[0].patch_embedder.proj.weight)
 
     pictures, unseen = handwritten()
     held_out = {"Handwritten": unseen, "Spoken": spoken("held out", 200)}

@@ -5,6 +5,7 @@ import copy
 import pytest
 import tiny
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, StaticCache
 
 import oblivion
@@ -235,3 +236,27 @@ def test_a_config_survives_a_round_trip_and_answers_for_its_host():
     assert again.to_json_string() == config.to_json_string()
     assert again.seams[1].donor_config.per_layer_config[2].head_dim == 16
     assert (again.vocab_size, again.hidden_size, again.image_token_id) == (tiny.VOCAB, 32, 4)
+
+
+def test_chosen_hidden_states_are_captured_alone():
+    model, ids = tiny.flagship(), tiny.ids(1, 9)
+    every, chosen = (model(ids, output_hidden_states=x).hidden_states for x in (True, [2, 3]))
+    assert [state is not None for state in chosen] == [False, False, True, True, False]
+    tiny.close(chosen[2:4], every[2:4], 0)
+
+
+def test_glimmers_dflash_assistant_leaves_greedy_output_unchanged():
+    sizes = tiny.HEADS | {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 8, "block_size": 4, "mask_token_id": 3}
+    config = transformers.MuseGlimmerAssistantConfig(
+        **sizes, bos_token_id=1, eos_token_id=2, pad_token_id=0, target_layer_ids=[1, 2]
+    )
+    assistant, drafts = tiny.scramble(transformers.AutoModel.from_config(config)), []
+    assistant.register_forward_hook(lambda *_: drafts.append(1))
+    model, ids, options = (
+        tiny.flagship(),
+        tiny.ids(1, 9),
+        {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True},
+    )
+    drafted = model.generate(ids, assistant_model=assistant, speculation_type="dflash", **options)
+    tiny.close(drafted.logits, model.generate(ids, **options).logits)
+    assert drafts

@@ -1,0 +1,101 @@
+"""An attention backend that is Transformers' `sdpa`, but builds no tokens-by-tokens mask for a long prompt on a GPU.
+
+With a mask, SDPA scores every pair of tokens, however narrow the sliding window.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from .kernels_switch import fast_paths_on
+from .layers_chunks import SHORT, Visibility
+
+BACKEND = "oblivion_sdpa"
+# These hand their masks to attention unread.
+FAMILIES = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_omni_moe_text",
+    "gemma3_text",
+    "gemma4_text",
+    "muse_glimmer_text",
+    "muse_spark_text",
+    "step3p5",
+)
+SCORES = 2**28  # how many a block of `_attend_in_blocks` holds
+
+
+def bands_apply(device: Any, dtype: Any) -> bool:
+    """Whether there are kernels that skip what a mask would hide."""
+    half = dtype != torch.float32 or torch.is_autocast_enabled("cuda")
+    return torch.device(device).type == "cuda" and half and fast_paths_on()
+
+
+def _mask(**inputs: Any) -> Any:
+    rows, tokens, past, real = (inputs[name] for name in ("batch_size", "q_length", "q_offset", "attention_mask"))
+    # Transformers allows the skip only if nothing, such as packing or a picture's block, is laid over the plain rule.
+    plain = inputs.get("allow_is_causal_skip", False) and not torch.compiler.is_compiling() and tokens > SHORT
+    if not (plain and bands_apply(inputs["device"], inputs["dtype"])) or (
+        real is not None and real.shape[1] != past + tokens
+    ):
+        return sdpa_mask(**inputs)
+    if real is not None and (real.int().diff(prepend=real[:, :1] * 0) == 1).sum(1).max() > 1:
+        return sdpa_mask(**inputs)  # stock's window counts the padding between two runs of tokens
+    window, real = inputs.get("local_size"), None if real is None or real.all() else real
+    if real is None and past == 0 and tokens < (window or tokens + 1):
+        return None
+    return Visibility(None, torch.empty(rows, tokens, device=inputs["device"]), real, int(past), False, window)
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    """Causal attention as plain products, for heads too wide for the fused kernels: Gemma 4's global ones."""
+    (rows, heads, tokens, size), groups = query.shape, key.shape[1]
+    out, step = query.new_empty(rows, tokens, heads, size), max(16, min(512, SCORES // (rows * heads * tokens)))
+    hidden = torch.ones(step, step, dtype=torch.bool, device=query.device).triu(1)
+    key, value = key.flatten(0, 1), value.flatten(0, 1)
+    for start in range(0, tokens, step):
+        count, end = min(step, tokens - start), min(start + step, tokens)
+        block = (query[:, :, start:end] * scaling).reshape(rows * groups, -1, size)
+        wide = query.is_cuda and query.dtype != torch.float32
+        scores = torch.bmm(block, key[:, :end].mT, torch.float32) if wide else block @ key[:, :end].mT
+        scores.view(-1, count, end)[..., start:].masked_fill_(hidden[:count, :count], -torch.inf)
+        mixed = torch.bmm(scores.softmax(-1).to(value.dtype), value[:, :end])
+        out[:, start:end] = mixed.view(rows, heads, count, size).transpose(1, 2)
+    return out
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    scaling, dropout = kwargs.get("scaling") or query.shape[-1] ** -0.5, kwargs.get("dropout", 0.0)
+    if hasattr(attention_mask, "dense"):
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        return attention_mask.attend(
+            sdpa_attention_forward, module, query, key, value, scaling=scaling, dropout=dropout
+        )
+    wide = attention_mask is None and query.shape[-1] > 256 and query.shape[2] > SHORT and module.is_causal
+    if (
+        wide
+        and not (dropout or torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and bands_apply(query.device, query.dtype)
+    ):
+        return _attend_in_blocks(query, key, value, scaling), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+def prefer_bands(config: Any) -> None:
+    """Move a text stack that got `sdpa` by default to this backend, if its family is known to suit it."""
+    suits = config.model_type in FAMILIES and not getattr(config, "num_kv_shared_layers", 0)
+    if suits and config._attn_implementation == "sdpa":
+        config._attn_implementation_internal = BACKEND
+
+
+AttentionInterface.register(BACKEND, _attend)
+AttentionMaskInterface.register(BACKEND, _mask)

@@ -1,0 +1,248 @@
+"""Fast twins for the modules of any family.
+
+A twin is a subclass that keeps its module's name, weights and forward pass, and steps in only where its kernels apply.
+Norms and MLPs are recognised by trying them out. Attention and Gated DeltaNet are known by name.
+"""
+
+import copy
+import re
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.utils.import_utils import is_flash_linear_attention_available, is_triton_available
+
+from .kernels_decode import Norm, attend, delta_step, project, project_gated
+from .kernels_rows import glu, rms_norm
+from .kernels_switch import on_hopper
+from .layers_delta import delta_rule
+
+ATTENTION = (
+    r"(|Llama|Mistral|Mixtral|Qwen2|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe|Gemma3|Gemma4Text|MuseGlimmerText)Attention"
+)
+ACTIVATIONS = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def _fast(x: Any) -> bool:
+    # A compiled graph fuses for itself, and a tensor subclass is sharded or fake.
+    return not torch.compiler.is_compiling() and type(x) is Tensor and on_hopper(x) and x.numel() > 0
+
+
+def _bare(module: nn.Module, x: Tensor) -> bool:
+    """Whether a module's weights can be read without calling it: it has no hooks, shards, or offloaded parts."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    weights = module.parameters(recurse=False)
+    return not hooked and all(type(w) is nn.Parameter and w.device == x.device and w.is_contiguous() for w in weights)
+
+
+def _streams(x: Tensor, *linears: Any) -> bool:
+    """Whether one token can go through these layers' weights directly. Adapters and quantisers change the class."""
+    return (x.numel() == x.shape[-1] and not torch.is_grad_enabled()) and all(
+        type(linear) is nn.Linear
+        and linear.bias is None
+        and linear.weight.dtype == x.dtype
+        and len(linear.weight) % 8 == 0
+        and _bare(linear, x)
+        for linear in linears
+    )
+
+
+def _project(x: Tensor, *linears: Any) -> Any:
+    if _streams(x, *linears):
+        return project(x, *(linear.weight for linear in linears))
+    return [linear(x) for linear in linears]
+
+
+@cache
+def _fla_learns() -> bool:
+    return is_flash_linear_attention_available() and is_triton_available("3.7.1")
+
+
+def _power_of_two(*sizes: int) -> bool:
+    return all(size & (size - 1) == 0 for size in sizes)
+
+
+class Twin(nn.Module):
+    """The base of the mixins below."""
+
+    plain_class: Any
+
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own forward pass."""
+        return self.plain_class.forward(self, *args, **kwargs)
+
+    def tried(self, x: Tensor, **parts: Any) -> Tensor:
+        """The plain result on the CPU, with `parts` in place of the module's own, or NaN if it will not run so."""
+        probe = copy.copy(self)
+        vars(probe).update(parts)
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return probe.plain(x)
+        except Exception:
+            return torch.tensor(torch.nan)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return _blank, (type(self).__bases__[0], self.plain_class), self.__getstate__()
+
+
+class NormTwin(Twin):
+    @cached_property
+    def norm(self) -> Any:
+        """The epsilon and offset that reproduce this norm, if any do."""
+        eps, weight = getattr(self, "eps", getattr(self, "variance_epsilon", None)), getattr(self, "weight", None)
+        if not isinstance(eps, float) or (weight is not None and weight.ndim != 1):
+            return None
+        gain = torch.linspace(0.2, 3, 64 if weight is None else len(weight), device="cpu", dtype=torch.float32)
+        x = torch.stack([gain.square().cos() + 0.5, gain * eps**0.5])[None]
+        got, normed = self.tried(x, **({} if weight is None else {"weight": gain})), F.rms_norm(x, gain.shape, eps=eps)
+        for offset in (0.0, 1.0):
+            if torch.allclose(got, normed * (1 if weight is None else gain + offset), atol=1e-5):
+                return Norm(None, eps, offset)
+        return None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (len(args) == 1 and not kwargs and _fast(x := args[0]) and self.norm):
+            return self.plain(*args, **kwargs)
+        weight = getattr(self, "weight", None)
+        if weight is not None and (
+            hasattr(weight, "placements") or (weight.dtype, weight.shape) != (x.dtype, x.shape[-1:])
+        ):
+            return self.plain(x)
+        return rms_norm(x, weight, self.norm.eps, self.norm.offset)
+
+
+class MlpTwin(Twin):
+    @cached_property
+    def gating(self) -> tuple[str, float] | None:
+        """The activation and clamp that reproduce this MLP, if any do."""
+        x, limit = (
+            torch.linspace(-6, 6, 99, device="cpu", dtype=torch.float32).sinh()[None, None],
+            getattr(self, "limit", 0) or 0.0,
+        )
+        got = self.tried(x, gate_proj=lambda x: x.clone(), up_proj=lambda x: x.roll(30, -1), down_proj=lambda x: x)
+        for kind, activation in ACTIVATIONS.items():
+            gate, up = activation(x), x.roll(30, -1)
+            if torch.allclose(got, gate.clamp(max=limit) * up.clamp(-limit, limit) if limit else gate * up, atol=1e-4):
+                return kind, float(limit)
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (len(args) == 1 and not kwargs and _fast(x := args[0]) and self.gating):
+            return self.plain(*args, **kwargs)
+        if _streams(x, self.gate_proj, self.up_proj):
+            inner = project_gated(x, self.gate_proj.weight, self.up_proj.weight, *self.gating)
+        else:
+            inner = glu(self.gate_proj(x), self.up_proj(x), *self.gating)
+        return _project(inner, self.down_proj)[0]
+
+
+class AttentionTwin(Twin):
+    """Takes over the steps that `generate` replays."""
+
+    def _norms(self, x: Tensor) -> list[Norm] | None:
+        shared, norms = getattr(self, "qk_norm", None), []
+        for module in (getattr(self, "q_norm", shared), getattr(self, "k_norm", shared), getattr(self, "v_norm", None)):
+            if module is not None and not (getattr(module, "norm", None) and _bare(module, x)):
+                return None
+            norms.append(Norm() if module is None else module.norm._replace(weight=getattr(module, "weight", None)))
+        return norms
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        x, layers = args[0] if args else kwargs["hidden_states"], getattr(kwargs.get("cache"), "layers", ())
+        mask: Any = kwargs.get("attention_mask")
+        room: Any = layers[self.layer_idx] if _fast(x) and len(args) < 2 and len(layers) > self.layer_idx else None
+        if (
+            not hasattr(room, "kept")
+            or room.keys.dtype != x.dtype
+            or not (_power_of_two(self.head_dim) and self.head_dim >= 16)
+        ):
+            return self.plain(*args, **kwargs)
+        mask = mask.dense(room.keys.shape[2], x.device) if hasattr(mask, "dense") else mask
+        if getattr(mask, "dtype", None) != torch.bool or not (norms := self._norms(x)):
+            return self.plain(*args, **kwargs)
+
+        gating = getattr(self, "gate_proj", getattr(self, "g_proj", None))
+        linears = {
+            name: linear
+            for name, linear in zip("qkvg", (self.q_proj, self.k_proj, self.v_proj, gating), strict=True)
+            if linear is not None
+        }
+        made = dict(zip(linears, _project(x, *linears.values()), strict=True))
+        heads = room.keys.shape[1] * self.num_key_value_groups
+        query, key, value = made["q"].view(len(x), heads, -1), made["k"], made.get("v", made["k"])
+        gate = made["g"].view(len(x), heads, -1) if "g" in made else None
+        if query.shape[2] > self.head_dim:  # Qwen3.5 projects each head's gate beside its query
+            query, gate = query.chunk(2, dim=2)
+        scale = self.scaling * getattr(self, "qk_scale_factor", 1)
+        mixed = attend([query, key, value], norms, kwargs.get("position_embeddings"), room, mask, scale, gate)
+        return _project(mixed, self.o_proj)[0], None
+
+
+class DeltaTwin(Twin):
+    """Takes over single tokens that follow a cache, and training where fla cannot."""
+
+    def _learning(self: Any, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = x if mask is None else x * mask[..., None].to(x.dtype)
+        mixed = F.silu(self.conv1d(self.in_proj_qkv(x).mT)[..., : x.shape[1]]).mT
+        query, key, value = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
+        query, key = (part.unflatten(-1, (self.num_k_heads, -1)) for part in (query, key))
+        log_decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
+        read = delta_rule(
+            query, key, value.unflatten(-1, (self.num_v_heads, -1)), log_decay, self.in_proj_b(x).sigmoid()
+        )
+        return self.out_proj(self.norm(read, self.in_proj_z(x).view_as(read)).flatten(2))
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        x, cache, index = args[0] if args else kwargs["hidden_states"], kwargs.get("cache"), self.layer_idx
+        alone = len(args) < 2 and cache is None and kwargs.get("cu_seq_lens_q") is None and self.activation == "silu"
+        if alone and torch.is_grad_enabled() and _fast(x) and not _fla_learns():
+            return self._learning(x, kwargs.get("attention_mask"))
+        if (
+            args
+            or cache is None
+            or not _fast(x)
+            or x.shape[1] > 1
+            or torch.is_grad_enabled()
+            or kwargs.get("attention_mask") is not None
+        ):
+            return self.plain(*args, **kwargs)
+        states = cache.get_conv_state(index), cache.get_recurrent_state(index)
+        usual = self.activation == "silu" and _power_of_two(self.head_k_dim, self.head_v_dim, self.conv_kernel_size)
+        bare = _bare(self.conv1d, x) and _bare(self.norm, x) and type(self.conv1d) is nn.Conv1d
+        if not (usual and bare and all(s is not None and s.is_contiguous() for s in states)) or cache.is_recording_past(
+            index
+        ):
+            return self.plain(*args, **kwargs)
+        cache.increase_count(index, 0)
+        made = _project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
+        return _project(delta_step(self, made, *states), self.out_proj)[0]
+
+
+@cache
+def _twin_class(twin: type, plain: type) -> type:
+    return type(plain.__name__, (twin, plain), {"plain_class": plain, "__module__": plain.__module__})
+
+
+def _blank(twin: type, plain: type) -> Any:
+    return object.__new__(_twin_class(twin, plain))
+
+
+def _twin_for(module: nn.Module) -> type | None:
+    name, parts = type(module).__name__, {name for name, _ in module.named_children()}
+    if name.endswith("RMSNorm") and not parts:
+        return NormTwin
+    if parts - {"act_fn"} == {"gate_proj", "up_proj", "down_proj"} and not list(module.parameters(recurse=False)):
+        return MlpTwin
+    if re.fullmatch(ATTENTION, name) and not getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+        return AttentionTwin
+    return DeltaTwin if re.fullmatch("Qwen3_5(Moe)?GatedDeltaNet", name) else None
+
+
+def install_twins(model: nn.Module) -> None:
+    """Give a twin to each module of `model` that can have one."""
+    for module in model.modules():
+        plain: type = type(module)
+        if not hasattr(module, "plain_class") and (twin := _twin_for(module)):
+            module.__class__ = _twin_class(twin, plain)
