@@ -19,8 +19,9 @@ try:
 except ImportError:
     raise ImportError("Oblivion's kernels need Triton.") from None
 
-PRODUCT = {"ROWS": 2, "SPAN": 1024, "num_warps": 4}
-GATED = {"ROWS": 1, "SPAN": 1024, "num_warps": 4}
+PRODUCT = {"ROWS": 1, "SPAN": 2048, "num_warps": 4}
+WIDE = {"ROWS": 2, "SPAN": 2048, "num_warps": 8}  # for rows of more than 8,192 values
+GATED = {"ROWS": 2, "SPAN": 512, "num_warps": 2}
 PROGRAMS, MOST_SPLITS = 256, 128  # attention is split along the keys until it has about this many programs
 
 
@@ -59,8 +60,9 @@ def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     """One token times up to four matrices. Their heights must be multiples of 8."""
     heights = [len(weight) for weight in weights]
     out, ends = x.new_empty(*x.shape[:-1], sum(heights)), [sum(heights[: n + 1]) for n in range(3)]
-    grid, four = (sum(heights) // PRODUCT["ROWS"],), (weights * 4)[:4]
-    launch(_product_kernel, grid, x.contiguous(), out, *four, 0.0, *ends, x.shape[-1], None, **PRODUCT)
+    tile = WIDE if x.shape[-1] > 8192 else PRODUCT
+    grid, four = (sum(heights) // tile["ROWS"],), (weights * 4)[:4]
+    launch(_product_kernel, grid, x.contiguous(), out, *four, 0.0, *ends, x.shape[-1], None, **tile)
     return out.split(heights, dim=-1)
 
 
@@ -256,7 +258,7 @@ def _delta_kernel(
     tl.store(out + own * DV + values, normed * gate * tl.sigmoid(gate))
 
 
-def delta_step(net: Any, projected: list[Tensor], window: Tensor, state: Tensor) -> Tensor:
+def delta_step(net: Any, projected: list[Tensor], window: Any, state: Any) -> Tensor:
     """A Gated DeltaNet between its projections, for one token a row. It updates `window` and `state` in place."""
     qkv, z, b, a = projected
     (rows, channels, taps), mixed, out = window.shape, torch.empty_like(qkv), torch.empty_like(z)

@@ -111,12 +111,12 @@ def _backward_keys(
             head, query = tl.program_id(1) * GROUP + step // steps, first + step % steps * STEP
             q, grad, queries = _rows(Q, head, query), _rows(Grad, head, query), query + tl.arange(0, STEP)
             at, real = head * tokens + queries, queries < stop
-            scores, dweights = tl.dot(k, q.T), tl.dot(v, grad.T)
-            weights = tl.exp2(scores * scale - tl.load(lse + at, real, float("inf")))
+            weights = tl.exp2(tl.dot(k, q.T) * scale - tl.load(lse + at, real, float("inf")))
             if masked:
                 weights = tl.where(rows[:, None] <= queries, weights, 0.0)
-            dv = tl.dot(weights.to(k.dtype), grad, dv)
-            dk = tl.dot((weights * (dweights - tl.load(delta + at, real, 0.0))).to(k.dtype), q, dk)
+            weights = weights.to(k.dtype)  # narrowed before the next product, or the registers would not suffice
+            dscores = weights * (tl.dot(v, grad.T) - tl.load(delta + at, real, 0.0))
+            dv, dk = tl.dot(weights, grad, dv), tl.dot(dscores.to(k.dtype), q, dk)
     _store(dk_out, rows, end, dk * (scale * 0.6931471805599453))
     _store(dv_out, rows, end, dv)
 

@@ -3,6 +3,7 @@
 With a mask, SDPA scores every pair of tokens, however narrow the sliding window.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ FAMILIES = (
     "muse_spark_text",
     "step3p5",
 )
-SCORES = 2**28  # how many a block of `_attend_in_blocks` holds
+SCORES = 2**28  # how many a block of `_InBlocks` holds
 
 
 def bands_apply(device: Any, dtype: Any) -> bool:
@@ -56,21 +57,44 @@ def _mask(**inputs: Any) -> Any:
     return Visibility(None, torch.empty(rows, tokens, device=inputs["device"]), real, int(past), False, window)
 
 
-def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-    """Causal attention as plain products, for heads too wide for the fused kernels: Gemma 4's global ones."""
-    (rows, heads, tokens, size), groups = query.shape, key.shape[1]
-    out, step = query.new_empty(rows, tokens, heads, size), max(16, min(512, SCORES // (rows * heads * tokens)))
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each block of tokens: its queries [rows * groups, heads * tokens, size], and their weights in fp32."""
+    rows, heads, tokens, size = query.shape
+    step = max(16, min(512, SCORES // (rows * heads * tokens)))
     hidden = torch.ones(step, step, dtype=torch.bool, device=query.device).triu(1)
-    key, value = key.flatten(0, 1), value.flatten(0, 1)
     for start in range(0, tokens, step):
         count, end = min(step, tokens - start), min(start + step, tokens)
-        block = (query[:, :, start:end] * scaling).reshape(rows * groups, -1, size)
-        wide = query.is_cuda and query.dtype != torch.float32
-        scores = torch.bmm(block, key[:, :end].mT, torch.float32) if wide else block @ key[:, :end].mT
+        block, seen = query[:, :, start:end].reshape(len(key), -1, size), key[:, :end].mT
+        scores = block @ seen if query.dtype == torch.float32 else torch.bmm(block, seen, torch.float32)
         scores.view(-1, count, end)[..., start:].masked_fill_(hidden[:count, :count], -torch.inf)
-        mixed = torch.bmm(scores.softmax(-1).to(value.dtype), value[:, :end])
-        out[:, start:end] = mixed.view(rows, heads, count, size).transpose(1, 2)
-    return out
+        yield slice(start, end), block, scores.softmax(-1)
+
+
+class _InBlocks(torch.autograd.Function):
+    """Causal attention as plain products, for heads too wide for the fused kernels: Gemma 4's global ones.
+
+    The query is scaled already. Keys and values are [rows * groups, tokens, size].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        out = torch.empty_like(query)
+        for span, _, weights in _blocks(query, key):
+            out[:, :, span] = (weights.to(value.dtype) @ value[:, : span.stop]).view_as(query[:, :, span])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        query, key, value = ctx.saved_tensors
+        d_query, (d_key, d_value) = torch.empty_like(query), key.new_zeros(2, *key.shape, dtype=torch.float32)
+        for span, block, weights in _blocks(query, key):
+            incoming, weights = grad[:, :, span].reshape(block.shape), weights.to(value.dtype)
+            d_scores = torch._softmax_backward_data(incoming @ value[:, : span.stop].mT, weights, -1, weights.dtype)
+            d_query[:, :, span] = (d_scores @ key[:, : span.stop]).view_as(query[:, :, span])
+            d_key[:, : span.stop] += d_scores.mT @ block
+            d_value[:, : span.stop] += weights.mT @ incoming
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
@@ -80,13 +104,17 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
         return attention_mask.attend(
             sdpa_attention_forward, module, query, key, value, scaling=scaling, dropout=dropout
         )
-    wide = attention_mask is None and query.shape[-1] > 256 and query.shape[2] > SHORT and module.is_causal
-    if (
-        wide
-        and not (dropout or torch.is_grad_enabled() or torch.compiler.is_compiling())
-        and bands_apply(query.device, query.dtype)
-    ):
-        return _attend_in_blocks(query, key, value, scaling), None
+    wide = (
+        attention_mask is None
+        and query.shape[-1] > 256
+        and query.shape[2] > SHORT
+        and key.shape == value.shape
+        and module.is_causal
+    )
+    if wide and not (dropout or torch.compiler.is_compiling()) and bands_apply(query.device, query.dtype):
+        query, key = (query if scaling == 1 else query * scaling).to(value.dtype), key.to(value.dtype)
+        with torch.autocast(query.device.type, enabled=False):
+            return _InBlocks.apply(query, key.flatten(0, 1), value.flatten(0, 1)).transpose(1, 2), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.utils.import_utils import is_flash_linear_attention_available, is_triton_available
 
 from .kernels_decode import Norm, attend, delta_step, project, project_gated
+from .kernels_delta import convolve, delta_rule
 from .kernels_rows import glu, rms_norm
 from .kernels_switch import on_hopper
-from .layers_delta import delta_rule
 
 ATTENTION = (
     r"(|Llama|Mistral|Mixtral|Qwen2|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe|Gemma3|Gemma4Text|MuseGlimmerText)Attention"
@@ -53,11 +52,6 @@ def _project(x: Tensor, *linears: Any) -> Any:
     if _streams(x, *linears):
         return project(x, *(linear.weight for linear in linears))
     return [linear(x) for linear in linears]
-
-
-@cache
-def _fla_learns() -> bool:
-    return is_flash_linear_attention_available() and is_triton_available("3.7.1")
 
 
 def _power_of_two(*sizes: int) -> bool:
@@ -181,43 +175,52 @@ class AttentionTwin(Twin):
 
 
 class DeltaTwin(Twin):
-    """Takes over single tokens that follow a cache, and training where fla cannot."""
-
-    def _learning(self: Any, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x if mask is None else x * mask[..., None].to(x.dtype)
-        mixed = F.silu(self.conv1d(self.in_proj_qkv(x).mT)[..., : x.shape[1]]).mT
-        query, key, value = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
-        query, key = (part.unflatten(-1, (self.num_k_heads, -1)) for part in (query, key))
-        log_decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
-        read = delta_rule(
-            query, key, value.unflatten(-1, (self.num_v_heads, -1)), log_decay, self.in_proj_b(x).sigmoid()
-        )
-        return self.out_proj(self.norm(read, self.in_proj_z(x).view_as(read)).flatten(2))
+    """Takes over all but the calls that a cache may have to roll back, and those with packed documents."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x, cache, index = args[0] if args else kwargs["hidden_states"], kwargs.get("cache"), self.layer_idx
-        alone = len(args) < 2 and cache is None and kwargs.get("cu_seq_lens_q") is None and self.activation == "silu"
-        if alone and torch.is_grad_enabled() and _fast(x) and not _fla_learns():
-            return self._learning(x, kwargs.get("attention_mask"))
+        x, index = args[0] if args else kwargs["hidden_states"], self.layer_idx
+        cache: Any = kwargs.get("cache")
         if (
-            args
-            or cache is None
+            len(args) > 1
             or not _fast(x)
-            or x.shape[1] > 1
-            or torch.is_grad_enabled()
-            or kwargs.get("attention_mask") is not None
+            or kwargs.get("cu_seq_lens_q") is not None
+            or (cache and cache.is_recording_past(index))
         ):
             return self.plain(*args, **kwargs)
-        states = cache.get_conv_state(index), cache.get_recurrent_state(index)
-        usual = self.activation == "silu" and _power_of_two(self.head_k_dim, self.head_v_dim, self.conv_kernel_size)
+        sizes = self.head_k_dim, self.head_v_dim
+        usual = (
+            self.activation == "silu"
+            and _power_of_two(*sizes, self.conv_kernel_size)
+            and 16 <= min(sizes) <= max(sizes) <= 128
+        )
+        window, state = (
+            (None, None) if cache is None else (cache.get_conv_state(index), cache.get_recurrent_state(index))
+        )
         bare = _bare(self.conv1d, x) and _bare(self.norm, x) and type(self.conv1d) is nn.Conv1d
-        if not (usual and bare and all(s is not None and s.is_contiguous() for s in states)) or cache.is_recording_past(
-            index
-        ):
+        if not (usual and bare) or (state is not None and torch.is_grad_enabled()):
             return self.plain(*args, **kwargs)
-        cache.increase_count(index, 0)
+
+        mask = kwargs.get("attention_mask")
+        x = x if mask is None else x * mask[..., None].to(x.dtype)
         made = _project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
-        return _project(delta_step(self, made, *states), self.out_proj)[0]
+        if x.shape[1] == 1 and all(kept is not None and kept.is_contiguous() for kept in (window, state)):
+            cache.increase_count(index, 0)
+            return _project(delta_step(self, made, window, state), self.out_proj)[0]
+
+        mixed, z, b, a = made
+        if cache is not None:
+            mixed = cache.update_conv_state(mixed.mT, index, conv_kernel_size=self.conv_kernel_size).mT
+        parts = convolve(mixed, self.conv1d.weight)[:, -x.shape[1] :].split(
+            [self.key_dim, self.key_dim, self.value_dim], -1
+        )
+        query, key, value = (
+            part.unflatten(-1, (-1, size)) for part, size in zip(parts, (sizes[0], *sizes), strict=True)
+        )
+        log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
+        read, state = delta_rule(query, key, value, log_decay, b.sigmoid(), state)
+        if cache is not None:
+            cache.update_recurrent_state(state, index)
+        return self.out_proj(glu(z, rms_norm(read, self.norm.weight, self.layer_norm_epsilon, 0.0).flatten(2), "silu"))
 
 
 @cache

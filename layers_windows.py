@@ -15,6 +15,7 @@ from .kernels_switch import flash_applies, on_hopper
 
 with suppress(ImportError):  # then `on_hopper` is never true
     from .kernels_rows import rotate
+    from .kernels_windows import attend_in_windows, window_tiles
 
 
 class Windows:
@@ -33,12 +34,20 @@ class Windows:
         groups = [(torch.tensor(at)[:, None] + torch.arange(length)).to(self.device) for length, at in starts.items()]
         return groups, torch.cat([group.flatten() for group in groups]).argsort()
 
+    @cached_property
+    def tiles(self) -> Tensor:
+        """The windows as the Triton kernel reads them."""
+        return window_tiles(self.lengths, self.device)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rotary: Any = None) -> Tensor:
         """From [tokens, heads, head size] to [tokens, width]: one call on a GPU, and else one for each length."""
-        if rotary is not None and on_hopper(query) and not torch.compiler.is_compiling():
+        fast = on_hopper(query) and not torch.compiler.is_compiling()
+        if rotary is not None and fast:
             query, key = rotate(query, *rotary), rotate(key, *rotary)
         elif rotary is not None:
             query, key = apply_rotary_pos_emb_vision(query, key, *rotary)
+        if fast and query.shape[-1] in (72, 80, 88, 96) and not any(x.requires_grad for x in (query, key, value)):
+            return attend_in_windows(query, key, value, self.tiles.to(query.device)).flatten(1)
         if flash_applies(query):
             bounds, longest = self.bounds.to(query.device), max(self.lengths)
             sizes = bounds, bounds, longest, longest

@@ -1,7 +1,7 @@
 """The full-size flagship with random weights on an H200, beside its stock peer. Prints JSON Lines.
 
 The peer is the same weights with every fast path off: the three stock models joined by hooks, eager, with dynamic
-caches. Both sides use fla if it is installed. Name parts to run only those: python benchmarks/flagship.py decode
+caches. It uses fla if that is installed. Name parts to run only those: python benchmarks/flagship.py decode
 """
 
 import sys
@@ -27,6 +27,10 @@ def build():
         elif "post_feedforward_layernorm" in name or ("post_attention_layernorm" in name and "qwen" not in name):
             weight.sub_(0.9)
         elif "gemma" in name and "q_norm" in name:
+            weight.mul_(0.1)
+        elif "A_log" in name:
+            weight.sub_(6)  # with no memory, a head's normed output would jump with the sign of one product
+        elif "qwen" in name and ("out_proj" in name or "o_proj" in name or "down_proj" in name):
             weight.mul_(0.1)
     return model
 

@@ -2,13 +2,12 @@
 
 import io
 
-import av
 import numpy as np
 import transformers as tf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from oblivion import MuseSparkProcessor, Qwen3OmniProcessor
+import oblivion
 
 TEXT = {"vocab_size": 288, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "hidden_size": 32, "head_dim": 8}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48, "num_hidden_layers": 3}
@@ -68,12 +67,14 @@ def tokenizer(tokens, parts, **names):
 
 
 def muse_processor(without=()):
-    tokens = [token for token in (*MUSE_PARTS.values(), *MuseSparkProcessor.other_tokens) if token not in without]
-    return MuseSparkProcessor(tokenizer=tokenizer(tokens, MUSE_PARTS))
+    tokens = [
+        token for token in (*MUSE_PARTS.values(), *oblivion.MuseSparkProcessor.other_tokens) if token not in without
+    ]
+    return oblivion.MuseSparkProcessor(tokenizer=tokenizer(tokens, MUSE_PARTS))
 
 
 def qwen_processor():
-    return Qwen3OmniProcessor(tokenizer=tokenizer(QWEN_NAMES.values(), QWEN_PARTS, **QWEN_NAMES))
+    return oblivion.Qwen3OmniProcessor(tokenizer=tokenizer(QWEN_NAMES.values(), QWEN_PARTS, **QWEN_NAMES))
 
 
 def processor_for(model):
@@ -98,6 +99,8 @@ def picture_file(picture, format="PNG", **options):
 
 def media_file(frames=(), fps=4, sound=None, rate=16_000, format="mov", codecs=("png", "pcm_f32le"), rotation=0):
     """Lossless by default. `sound` is [channels, samples]."""
+    import av  # here, so that the GPU tests need no PyAV
+
     file = io.BytesIO()
     with av.open(file, "w", format=format) as out:
         video = out.add_stream(codecs[0], rate=fps) if len(frames) else None

@@ -15,6 +15,7 @@ kernels_decode = pytest.importorskip("oblivion.kernels_decode")
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+TOLERANCE = 0.03 if GPU else 1e-3  # on a GPU, Triton multiplies fp32 as tf32
 OPTIONS = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model decodes")
 
@@ -71,17 +72,15 @@ def families():
 
 def flagship():
     host = tiny.glimmer()
-    host.text_config.head_dim = 16
-    return tiny.fusion(
-        host, tiny.seam("qwen", tiny.qwen(), 2, 3, 1), tiny.seam("gemma", tiny.gemma(head_dim=16), 1, 2, 2)
-    )
+    host.text_config.head_dim, qwen = 16, tiny.qwen()
+    qwen.text_config.linear_key_head_dim, qwen.text_config.linear_value_head_dim = 16, 32
+    return tiny.fusion(host, tiny.seam("qwen", qwen, 2, 3, 1), tiny.seam("gemma", tiny.gemma(head_dim=16), 1, 2, 2))
 
 
 @pytest.fixture
 def twins(monkeypatch):
     """The names of the kernels that ran. They run in fp32 too."""
     ran = set()
-    monkeypatch.setattr(layers_twins, "_fla_learns", lambda: False)
     monkeypatch.setattr(layers_twins, "on_hopper", lambda x: "on" in ran)
     for name in ("attend", "delta_rule", "delta_step", "project", "project_gated", "glu", "rms_norm"):
         kernel = getattr(layers_twins, name)
@@ -101,7 +100,7 @@ def test_twins_decode_like_their_modules(build, rows, twins, captures, monkeypat
     want = model.generate(**padded(rows, 70), max_new_tokens=4, disable_compile=True, **OPTIONS)
     twins.add("on")
     got = model.generate(**padded(rows, 70), max_new_tokens=4, **OPTIONS)
-    tiny.close(got.logits, want.logits, 0.03 if GPU else 1e-3)  # on a GPU, Triton multiplies fp32 as tf32
+    tiny.close(got.logits, want.logits, TOLERANCE)
     assert twins >= {
         "attend",
         "glu",
@@ -120,8 +119,16 @@ def test_twins_learn_like_their_modules(build, twins):
     }
     want = tiny.gradients(model, **inputs)
     twins.add("on")
-    tiny.close(tiny.gradients(model, **inputs), want, 1e-3)
+    tiny.close(tiny.gradients(model, **inputs), want, TOLERANCE)
     assert twins >= {"glu", "rms_norm", *["delta_rule"] * (build is flagship)}
+
+
+@torch.no_grad()
+def test_twins_read_a_prompt_in_pieces(twins):
+    model, ids, cache = flagship().to(DEVICE), padded(1, 140)["input_ids"], tf.DynamicCache()
+    want = model(ids).logits
+    twins.add("on")
+    tiny.close(torch.cat([model(x, cache=cache).logits for x in ids.split([2, 70, 1, 67], 1)], 1), want, TOLERANCE)
 
 
 def test_lookalikes_keep_their_own_maths(twins):

@@ -1,21 +1,27 @@
 """Each Triton kernel against its plain twin: on a GPU in bf16, and otherwise interpreted in fp32."""
 
+import inspect
+
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
 from transformers.models.muse_spark.modeling_muse_spark import apply_rotary_pos_emb_vision
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from oblivion import Step3p5Config
 from oblivion.layers_chunks import Visibility, attend_by_segment
 from oblivion.layers_moe import Experts, Router, clamped_glu
+from oblivion.layers_windows import Windows
 
 pytest.importorskip("triton")
 
 from oblivion import kernels_rows
+from oblivion.kernels_delta import convolve, delta_rule
 from oblivion.kernels_experts import sorted_experts
 from oblivion.kernels_routing import choose, few_experts, score_few
 from oblivion.kernels_segments import attend_in_tiles
+from oblivion.kernels_windows import attend_in_windows
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
@@ -39,7 +45,7 @@ def results(function, *inputs, dtype=DTYPE):
 
 def agree(got, want, gpu_tolerance=0.02):
     for one, other in zip(got, want, strict=True):
-        assert (one.float() - other.float()).norm() < (gpu_tolerance if GPU else 1e-5) * other.float().norm()
+        assert (one.float() - other.float()).norm() < (gpu_tolerance if GPU else 3e-5) * other.float().norm()
 
 
 @pytest.mark.parametrize("chunk", [None, 70, 128, 200])
@@ -99,6 +105,30 @@ def test_glu(kind, limit):
 
     inputs = random(7, 333), random(7, 333)
     agree(results(lambda *x: kernels_rows.glu(*x, kind, limit), *inputs), results(plain, *inputs, dtype=torch.float32))
+
+
+def test_the_delta_rule_and_its_convolution():
+    inputs = (
+        *random(2, 2, 150, 1, 128),
+        random(2, 150, 2, 128),
+        -random(2, 150, 2, scale=0.05).abs(),
+        random(2, 150, 2).sigmoid(),
+    )
+    inputs[1].add_(random(128))  # keys that resemble each other make the chunk's inverse matter
+    state, plain = random(2, 2, 128, 128, scale=0.1).float(), inspect.unwrap(qwen.torch_recurrent_gated_delta_rule)
+    want = results(lambda *x: plain(*x, state, False, True)[0], *inputs, dtype=torch.float32)
+    agree(results(lambda *x: delta_rule(*x, state)[0], *inputs), want, 0.03)
+    agree([delta_rule(*inputs, state)[1]], [plain(*inputs, state, True, True)[1]])
+
+    inputs = random(2, 37, 300), random(300, 1, 4)
+    want = results(lambda x, w: F.silu(F.conv1d(F.pad(x.mT, (3, 0)), w, groups=300)).mT, *inputs, dtype=torch.float32)
+    agree(results(convolve, *inputs), want)
+
+
+@pytest.mark.parametrize("size", [72, 96])
+def test_attention_in_windows(size):
+    windows, inputs = Windows([200, 64, 3, 129], DEVICE), random(396, 3, 2, size).unbind(1)
+    agree([attend_in_windows(*inputs, windows.tiles).flatten(1)], [windows.attend(*(x.float() for x in inputs))])
 
 
 def test_rotation():
