@@ -118,7 +118,7 @@ class OblivionConfig(VersionedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.host_config is None:
             raise ValueError("OblivionConfig needs a host_config.")
-        self.host_config = build_config(self.host_config)
+        self.host_config = copy.deepcopy(build_config(self.host_config))  # it may belong to a live model
         self.seams = [SeamConfig(**(seam if isinstance(seam, dict) else vars(seam))) for seam in self.seams]
         names, depth = [seam.name for seam in self.seams], self.num_hidden_layers
         for seam in self.seams:

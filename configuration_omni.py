@@ -67,7 +67,7 @@ class MuseSparkOmniConfig(OmniConfig):
         text = {"model_type": "muse_spark_text"} | text if isinstance(text, dict) else text
         is_fusion = (text["model_type"] if isinstance(text, dict) else text.model_type) == "oblivion"
         require(not is_fusion, "Towers join a fusion through its host. `oblivion attach` arranges that.")
-        self.text_config = text = build_config(text)
+        self.text_config = text = copy.deepcopy(build_config(text))  # it may belong to a live model
         require(text.get_text_config() is text, f"text_config is a {text.model_type!r}, which has towers of its own.")
         kwargs.pop("out_hidden_size", None)  # it follows from the vision tower
         super().__post_init__(**kwargs)

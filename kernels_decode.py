@@ -22,7 +22,7 @@ except ImportError:
 PRODUCT = {"ROWS": 1, "SPAN": 2048, "num_warps": 4}
 WIDE = {"ROWS": 2, "SPAN": 2048, "num_warps": 8}  # for rows of more than 8,192 values
 GATED = {"ROWS": 2, "SPAN": 512, "num_warps": 2}
-PROGRAMS, MOST_SPLITS = 256, 128  # attention is split along the keys until it has about this many programs
+PROGRAMS, MOST_SPLITS = 384, 128  # attention is split along the keys until it has about this many programs
 
 
 @triton.jit
@@ -116,9 +116,9 @@ def _prepared(heads, real, weight, eps, offset, cos, sin, D: tl.constexpr, ROTAT
     return x
 
 
-@triton.jit(do_not_specialize=["kept", "slots", "share", "mask_stride"])
+@triton.jit(do_not_specialize=["kept", "slots", "mask_stride"])
 def _attend_kernel(
-    Q, K, V, keys, values, mask, step, partial, lse, cos, sin, kept, slots, share, mask_stride, table_stride, scale,
+    Q, K, V, keys, values, mask, step, partial, lse, cos, sin, kept, slots, mask_stride, table_stride, scale,
     q_weight, q_eps, q_offset, k_weight, k_eps, k_offset, v_weight, v_eps, v_offset,
     Q_STRIDE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr,
     STEP: tl.constexpr,
@@ -133,6 +133,7 @@ def _attend_kernel(
     q = _prepared(
         Q + (group * GROUP + heads) * Q_STRIDE, heads < GROUP, q_weight, q_eps, q_offset, cos, sin, D, ROTATED
     )
+    share = tl.cdiv(slot + 1, tl.num_programs(0) * STEP) * STEP
     if slot // share == split:
         tl.store(
             keys + slot * D + one + columns,
@@ -199,8 +200,10 @@ def attend(
     """
     (rows, heads, size), (groups, slots) = new[0].shape, room.keys.shape[1:3]
     step = 32 if size > 128 else 64
-    share = -(-slots // (step * min(MOST_SPLITS, -(-PROGRAMS // (rows * groups))))) * step
-    splits, out = -(-slots // share), new[0].new_empty(rows, 1, heads * size)
+    splits, out = (
+        min(MOST_SPLITS, -(-PROGRAMS // (rows * groups)), -(-slots // step)),
+        new[0].new_empty(rows, 1, heads * size),
+    )
     partial, lse = (out.new_empty(rows * heads * splits * n, dtype=torch.float32) for n in (size, 1))
     cos, sin = (None, None) if rotary is None else (table.contiguous() for table in rotary)
     rotated, mask = 0 if cos is None else cos.shape[-1], mask.expand(rows, -1, -1, -1)
@@ -208,15 +211,14 @@ def attend(
         _attend_kernel,
         (splits, groups, rows),
         *(*new, room.keys, room.values, mask, room.step, partial, lse, cos, sin),
-        *(room.kept, slots, share, mask.stride(0), rotated * (cos is not None and len(cos) > 1), scale),
+        *(room.kept, slots, mask.stride(0), rotated * (cos is not None and len(cos) > 1), scale),
         *(field for norm in norms for field in norm),
         *(new[0].stride(1), heads // groups, max(16, triton.next_power_of_2(heads // groups)), size, rotated, step),
         num_stages=2 if size > 256 else 3,
     )
-    strides, span = (0, 0) if gate is None else (gate.stride(1), int(gate.shape[2] > 1)), min(size, 32)
-    launch(
-        _join_kernel, (rows * heads, size // span), partial, lse, gate, out, splits, *strides, size, MOST_SPLITS, span
-    )
+    strides = (0, 0) if gate is None else (gate.stride(1), int(gate.shape[2] > 1))
+    lanes, span = (16, size) if rows * groups * 16 >= PROGRAMS else (MOST_SPLITS, min(size, 32))
+    launch(_join_kernel, (rows * heads, size // span), partial, lse, gate, out, splits, *strides, size, lanes, span)
     return out
 
 

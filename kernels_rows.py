@@ -19,16 +19,19 @@ BLOCK = 2048  # values for one program
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_kernel(
-    x, weight, grad, out, scales, rows, eps,
+    x, weight, bias, grad, out, scales, rows, eps,
     WIDTH: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)
     at, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
     values = tl.load(x + at, inside, 0).to(tl.float32)
+    if bias is not None:  # a layer norm
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0)
+    shift = 0.0 if bias is None else tl.load(bias + columns, columns < WIDTH, 0).to(tl.float32)
     gain = 1.0 if weight is None else tl.load(weight + columns, columns < WIDTH, 0).to(tl.float32) + OFFSET
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     if grad is None:
-        tl.store(out + at, values * scale * gain, inside)
+        tl.store(out + at, values * scale * gain + shift, inside)
     else:
         normed, incoming = values * scale, tl.load(grad + at, inside, 0).to(tl.float32) * gain
         tl.store(out + at, scale * (incoming - normed * tl.sum(incoming * normed, 1, keep_dims=True) / WIDTH), inside)
@@ -69,37 +72,30 @@ def _glu_kernel(gates, ups, grads, out, up_out, count, limit, KIND: tl.constexpr
 
 @triton.jit
 def _rotate_kernel(
-    x,
-    cos,
-    sin,
-    out,
-    stride,
-    SIGN: tl.constexpr,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-):
+    x, cos, sin, out, stride, SIGN: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
     token, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)
-    at, inside, angles = heads * 2 * HALF + columns, (heads < HEADS) & (columns < HALF), token * 2 * HALF + columns
-    c, s = (
-        tl.load(cos + angles, columns < HALF).to(tl.float32),
-        SIGN * tl.load(sin + angles, columns < HALF).to(tl.float32),
-    )
-    a, b = (
-        tl.load(x + token * stride + at, inside).to(tl.float32),
-        tl.load(x + token * stride + at + HALF, inside).to(tl.float32),
-    )
-    tl.store(out + token * HEADS * 2 * HALF + at, a * c - b * s, inside)
-    tl.store(out + token * HEADS * 2 * HALF + at + HALF, b * c + a * s, inside)
+    x, out = x + token * stride + heads * SIZE + columns, out + (token * HEADS + heads) * SIZE + columns
+    inside, angles = (heads < HEADS) & (columns < HALF), token * 2 * HALF + columns
+    c = tl.load(cos + angles, columns < HALF).to(tl.float32)
+    s = tl.load(sin + angles, columns < HALF).to(tl.float32) * SIGN
+    a, b = tl.load(x, inside).to(tl.float32), tl.load(x + HALF, inside).to(tl.float32)
+    tl.store(out, a * c - b * s, inside)
+    tl.store(out + HALF, b * c + a * s, inside)
+    for rest in tl.static_range(2 * HALF, SIZE, SPAN):
+        inside = (heads < HEADS) & (rest + columns < SIZE)
+        tl.store(out + rest, tl.load(x + rest, inside), inside)
 
 
-def _norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, grad: Any = None, scales: Any = None) -> Tensor:
+def _norm(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, grad: Any = None, scales: Any = None, bias: Any = None
+) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     rows, span = x.numel() // width, triton.next_power_of_2(width)
     together, warps = max(1, BLOCK // span), 4 if span <= BLOCK else 8
     sizes = rows, eps, width, offset, together, span
-    launch(_norm_kernel, (-(-rows // together),), x, weight, grad, out, scales, *sizes, num_warps=warps)
+    launch(_norm_kernel, (-(-rows // together),), x, weight, bias, grad, out, scales, *sizes, num_warps=warps)
     return out
 
 
@@ -123,6 +119,11 @@ class _Norm(torch.autograd.Function):
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     """RMS norm over the last axis, times `offset + weight`."""
     return _Norm.apply(x.contiguous(), weight, eps, offset)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Layer norm over the last axis. It has no backward pass."""
+    return _norm(x.contiguous(), weight, eps, 0.0, bias=bias)
 
 
 class _Glu(torch.autograd.Function):
@@ -151,8 +152,8 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
         x, ctx.rest = x if x[0].is_contiguous() else x.contiguous(), (cos, sin, -sign)
         out, (tokens, heads, size) = x.new_empty(x.shape), x.shape
-        spans = map(triton.next_power_of_2, (heads, size // 2))
-        launch(_rotate_kernel, (tokens,), x, cos, sin, out, x.stride(0), sign, heads, size // 2, *spans)
+        spans = map(triton.next_power_of_2, (heads, half := cos.shape[-1] // 2))
+        launch(_rotate_kernel, (tokens,), x, cos, sin, out, x.stride(0), sign, heads, size, half, *spans)
         return out
 
     @staticmethod
@@ -161,5 +162,5 @@ class _Rotate(torch.autograd.Function):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates [tokens, heads, size] by tables [tokens, size] whose two halves are alike."""
+    """Rotates the first dimensions of [tokens, heads, size] by tables [tokens, those] whose two halves are alike."""
     return _Rotate.apply(x, cos.contiguous(), sin.contiguous(), 1)

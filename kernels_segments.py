@@ -6,7 +6,6 @@ kernel for the queries and one for the keys, and uses no atomics. Scores and log
 """
 
 import math
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -111,21 +110,25 @@ def _backward_keys(
             head, query = tl.program_id(1) * GROUP + step // steps, first + step % steps * STEP
             q, grad, queries = _rows(Q, head, query), _rows(Grad, head, query), query + tl.arange(0, STEP)
             at, real = head * tokens + queries, queries < stop
-            weights = tl.exp2(tl.dot(k, q.T) * scale - tl.load(lse + at, real, float("inf")))
+            scores, dweights = tl.dot(k, q.T), tl.dot(v, grad.T)
+            weights = tl.exp2(scores * scale - tl.load(lse + at, real, float("inf")))
             if masked:
                 weights = tl.where(rows[:, None] <= queries, weights, 0.0)
-            weights = weights.to(k.dtype)  # narrowed before the next product, or the registers would not suffice
-            dscores = weights * (tl.dot(v, grad.T) - tl.load(delta + at, real, 0.0))
-            dv, dk = tl.dot(weights, grad, dv), tl.dot(dscores.to(k.dtype), q, dk)
+            dv = tl.dot(weights.to(k.dtype), grad, dv)
+            dk = tl.dot((weights * (dweights - tl.load(delta + at, real, 0.0))).to(k.dtype), q, dk)
     _store(dk_out, rows, end, dk * (scale * 0.6931471805599453))
     _store(dv_out, rows, end, dv)
 
 
 class Tiles:
-    """The tiles of some segments, as tables on the device. Layers that share segments share these."""
+    """The tiles of some segments, as tables on the device. Layers that share segments share these.
 
-    def __init__(self, lengths: list[int], lookbacks: list[int], key_starts: list[int], device: torch.device) -> None:
-        ends = list(accumulate(lengths))
+    Segments stay where they are among the padding: `ends` and `key_starts` count that too.
+    """
+
+    def __init__(
+        self, ends: list[int], lengths: list[int], lookbacks: list[int], key_starts: list[int], device: torch.device
+    ) -> None:
         # A segment's keys are seen to its end, or to the end of the next one if that looks back.
         stops = [
             end + length * (back > 0)
@@ -133,6 +136,11 @@ class Tiles:
         ]
         self.segments = list(zip(ends, lengths, lookbacks, key_starts, stops, strict=True))
         self.device, self.tables = device, dict[tuple, Tensor]()
+
+    def blank(self, like: Tensor) -> Tensor:
+        """A tensor for a result. Padding, which no tile writes, gets zeros."""
+        whole = sum(segment[1] for segment in self.segments) == len(like)
+        return like.new_empty(like.shape) if whole else like.new_zeros(like.shape)
 
     def table(self, size: int, of_keys: bool) -> Tensor:
         """For each tile: its row and its segment's end, then its first and own key, or where its queries stop."""
@@ -157,7 +165,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scale: float) -> Tensor:
         (tokens, heads, _), table = q.shape, tiles.table(FORWARD["TILE"], False)
-        out, lse = q.new_empty(q.shape), q.new_empty(heads, tokens, dtype=torch.float32)
+        out, lse = tiles.blank(q), q.new_empty(heads, tokens, dtype=torch.float32)
         ctx.tiles, ctx.scalars = tiles, (tokens, scale * math.log2(math.e), heads // k.shape[1])
         tiled = *_by_head(FORWARD["TILE"], q), *_by_head(FORWARD["STEP"], k, v)
         launch(_forward, (len(table), heads), *tiled, out, lse, table, *ctx.scalars, **FORWARD)
@@ -167,7 +175,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         (q, k, v, out, lse), grad = ctx.saved_tensors, grad.contiguous()
-        dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
+        dq, dk, dv, delta = *map(ctx.tiles.blank, (q, k, v)), torch.empty_like(lse)
         tile, step = QUERIES["TILE"], QUERIES["STEP"]
         table, tiled = (
             ctx.tiles.table(tile, False),

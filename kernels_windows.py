@@ -19,7 +19,7 @@ try:
 except ImportError:
     raise ImportError("Oblivion's kernels need Triton.") from None
 
-TILES = {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 3}
+TILES = {"TILE": 128, "STEP": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit

@@ -97,7 +97,8 @@ class _InBlocks(torch.autograd.Function):
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+def attend_in_bands(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    """The backend, with the arguments of Transformers' attention interface."""
     scaling, dropout = kwargs.get("scaling") or query.shape[-1] ** -0.5, kwargs.get("dropout", 0.0)
     if hasattr(attention_mask, "dense"):
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -125,5 +126,5 @@ def prefer_bands(config: Any) -> None:
         config._attn_implementation_internal = BACKEND
 
 
-AttentionInterface.register(BACKEND, _attend)
+AttentionInterface.register(BACKEND, attend_in_bands)
 AttentionMaskInterface.register(BACKEND, _mask)

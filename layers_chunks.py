@@ -56,9 +56,16 @@ class Segments:
         return torch.cat([torch.arange(start, start + length) for start, length in ranges]).to(self.device)
 
     @cached_property
-    def tiles(self) -> "Tiles":
-        """The segments as the Triton kernels read them."""
-        return Tiles(self.lengths, self.lookbacks, self.key_starts, self.device)
+    def tiles(self) -> "Tiles | None":
+        """The segments as the Triton kernels read them, in place. None if padding interrupts one."""
+        lasts, firsts = torch.tensor(list(accumulate(self.lengths))) - 1, torch.tensor(self.key_starts)
+        if self.keys is not None:
+            places, spans = self.keys.cpu(), torch.tensor(self.key_lengths) - 1
+            if (places[firsts + spans] - places[firsts] != spans).any():
+                return None
+            firsts = places[firsts]
+        ends = 1 + (lasts if self.queries is None else self.queries.cpu()[lasts])
+        return Tiles(ends.tolist(), self.lengths, self.lookbacks, firsts.tolist(), self.device)
 
     @cached_property
     def varlen(self) -> dict[str, Any]:
@@ -101,11 +108,6 @@ def attend_by_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     return torch.ops.aten._flash_attention_forward(
         query, key, value, *bounds, options["dropout"], True, False, scale=options["scaling"], **window
     )[0]
-
-
-def _real_tokens(x: Tensor, real: Tensor | None) -> Tensor:
-    x = x.transpose(1, 2).flatten(0, 1)
-    return x if real is None else x.index_select(0, real)
 
 
 class Visibility:
@@ -235,19 +237,21 @@ class Visibility:
     ) -> Tensor:
         rows, heads, tokens, _ = query.shape
         segments = self._planned(self.segments, key.shape[2], query.device)
-        q, k, v = (_real_tokens(*x) for x in ((query, segments.queries), (key, segments.keys), (value, segments.keys)))
-        unbounded = not (options["dropout"] or self.window)
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        simple = bool(segments.lengths) and not (flash or options["dropout"] or self.window)
+        if simple and segments.keys is None and len(k) == len(q) and two_passes_apply(q, segments.lengths):
+            return attend_in_two_passes(q, k, v, segments.lookbacks, options["scaling"]).unflatten(0, (rows, tokens))
+        if simple and on_hopper(q) and tiles_apply(q, k) and segments.tiles is not None:
+            return attend_in_tiles(q, k, v, segments.tiles, options["scaling"]).unflatten(0, (rows, tokens))
+
+        real = (q, segments.queries), (k, segments.keys), (v, segments.keys)
+        q, k, v = (x if index is None else x.index_select(0, index) for x, index in real)
         if not segments.lengths:  # a piece of a prompt that is all padding
             mixed = q
         elif flash is not None:
             k, v = (x.index_select(0, segments.seen_keys) for x in (k, v))
-            mixed = flash(module, *(x.transpose(0, 1)[None] for x in (q, k, v)), None, **segments.varlen, **options)[0][
-                0
-            ]
-        elif unbounded and len(k) == len(q) and two_passes_apply(q, segments.lengths):
-            mixed = attend_in_two_passes(q, k, v, segments.lookbacks, options["scaling"])
-        elif unbounded and on_hopper(q) and tiles_apply(q, k):
-            mixed = attend_in_tiles(q, k, v, segments.tiles, options["scaling"])
+            heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
+            mixed = flash(module, *heads_first, None, **segments.varlen, **options)[0][0]
         elif flash_applies(q):
             mixed = attend_by_varlen(q, k, v, segments, **options)
         else:

@@ -15,12 +15,15 @@ from torch import Tensor, nn
 
 from .kernels_decode import Norm, attend, delta_step, project, project_gated
 from .kernels_delta import convolve, delta_rule
-from .kernels_rows import glu, rms_norm
+from .kernels_rows import glu, layer_norm, rms_norm, rotate
 from .kernels_switch import on_hopper
+from .layers_attention import release_prompt
+from .layers_bands import BACKEND, attend_in_bands
 
 ATTENTION = (
     r"(|Llama|Mistral|Mixtral|Qwen2|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe|Gemma3|Gemma4Text|MuseGlimmerText)Attention"
 )
+WIDE = 1024  # narrower layer norms gain nothing
 ACTIVATIONS = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
 
 
@@ -48,10 +51,25 @@ def _streams(x: Tensor, *linears: Any) -> bool:
     )
 
 
+@cache
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(4)]
+
+
 def _project(x: Tensor, *linears: Any) -> Any:
     if _streams(x, *linears):
         return project(x, *(linear.weight for linear in linears))
-    return [linear(x) for linear in linears]
+    if len(linears) == 1 or not (x.is_cuda and torch.cuda.is_current_stream_capturing()) or torch.is_grad_enabled():
+        return [linear(x) for linear in linears]
+    # In a graph they run side by side, so that the small ones cost no time of their own.
+    main, made = torch.cuda.current_stream(x.device), []
+    for linear, stream in zip(linears, streams := _side_streams(x.device)[: len(linears)], strict=True):
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            made.append(linear(x))
+    for stream in streams:
+        main.wait_stream(stream)
+    return made
 
 
 def _power_of_two(*sizes: int) -> bool:
@@ -107,6 +125,15 @@ class NormTwin(Twin):
         return rms_norm(x, weight, self.norm.eps, self.norm.offset)
 
 
+class LayerNormTwin(Twin):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weights = self.weight, self.bias
+        usual = all(type(x) is nn.Parameter and (x.dtype, x.shape) == (input.dtype, input.shape[-1:]) for x in weights)
+        if _fast(input) and usual and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")):
+            return layer_norm(input, self.weight, self.bias, self.eps)
+        return self.plain(input)
+
+
 class MlpTwin(Twin):
     @cached_property
     def gating(self) -> tuple[str, float] | None:
@@ -128,50 +155,70 @@ class MlpTwin(Twin):
         if _streams(x, self.gate_proj, self.up_proj):
             inner = project_gated(x, self.gate_proj.weight, self.up_proj.weight, *self.gating)
         else:
-            inner = glu(self.gate_proj(x), self.up_proj(x), *self.gating)
+            gate, up = _project(x, self.gate_proj, self.up_proj)
+            inner = glu(gate, up, *self.gating)
         return _project(inner, self.down_proj)[0]
 
 
 class AttentionTwin(Twin):
-    """Takes over the steps that `generate` replays."""
+    """Takes over the steps that `generate` replays, and calls on several tokens under our own backends."""
 
-    def _norms(self, x: Tensor) -> list[Norm] | None:
-        shared, norms = getattr(self, "qk_norm", None), []
-        for module in (getattr(self, "q_norm", shared), getattr(self, "k_norm", shared), getattr(self, "v_norm", None)):
-            if module is not None and not (getattr(module, "norm", None) and _bare(module, x)):
-                return None
-            norms.append(Norm() if module is None else module.norm._replace(weight=getattr(module, "weight", None)))
-        return norms
+    def _projected(self: Any, x: Tensor) -> tuple[list[Tensor], Any]:
+        """Query, key and value as [rows, tokens, heads, size], and what gates the result, if anything."""
+        linears = {"q": self.q_proj, "k": self.k_proj, "v": self.v_proj}
+        linears["gate"] = getattr(self, "gate_proj", getattr(self, "g_proj", None))
+        linears = {name: linear for name, linear in linears.items() if linear is not None}
+        made = dict(zip(linears, _project(x, *linears.values()), strict=True))
+        key, value = (made.get(name, made["k"]).unflatten(-1, (-1, self.head_dim)) for name in "kv")
+        heads = key.shape[2] * self.num_key_value_groups, -1
+        query, gate = made["q"].unflatten(-1, heads), made["gate"].unflatten(-1, heads) if "gate" in made else None
+        if query.shape[-1] > self.head_dim:  # Qwen3.5 projects each head's gate beside its query
+            query, gate = query.chunk(2, dim=-1)
+        return [query, key, value], gate
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x, layers = args[0] if args else kwargs["hidden_states"], getattr(kwargs.get("cache"), "layers", ())
+        x, rotary = args[0] if args else kwargs["hidden_states"], kwargs.get("position_embeddings")
         mask: Any = kwargs.get("attention_mask")
-        room: Any = layers[self.layer_idx] if _fast(x) and len(args) < 2 and len(layers) > self.layer_idx else None
-        if (
-            not hasattr(room, "kept")
-            or room.keys.dtype != x.dtype
-            or not (_power_of_two(self.head_dim) and self.head_dim >= 16)
-        ):
+        ours = self.config._attn_implementation == BACKEND or (
+            hasattr(mask, "dense") and self.config._attn_implementation == "sdpa"
+        )
+        if len(args) > 1 or not (ours and _fast(x)):
             return self.plain(*args, **kwargs)
-        mask = mask.dense(room.keys.shape[2], x.device) if hasattr(mask, "dense") else mask
-        if getattr(mask, "dtype", None) != torch.bool or not (norms := self._norms(x)):
-            return self.plain(*args, **kwargs)
+        shared, scale = getattr(self, "qk_norm", None), self.scaling * getattr(self, "qk_scale_factor", 1)
+        norms = [getattr(self, "q_norm", shared), getattr(self, "k_norm", shared), getattr(self, "v_norm", None)]
+        cache: Any = kwargs.get("cache")
+        room: Any = cache.layers[self.layer_idx] if len(getattr(cache, "layers", ())) > self.layer_idx else None
+        if hasattr(room, "kept") and self._can_step(x, room, norms):
+            (new, gate), dense = (
+                self._projected(x),
+                mask.dense(room.keys.shape[2], x.device) if hasattr(mask, "dense") else mask,
+            )
+            specs = [
+                Norm() if norm is None else norm.norm._replace(weight=getattr(norm, "weight", None)) for norm in norms
+            ]
+            mixed = attend(
+                [part[:, 0] for part in new], specs, rotary, room, dense, scale, None if gate is None else gate[:, 0]
+            )
+            return _project(mixed, self.o_proj)[0], None
 
-        gating = getattr(self, "gate_proj", getattr(self, "g_proj", None))
-        linears = {
-            name: linear
-            for name, linear in zip("qkvg", (self.q_proj, self.k_proj, self.v_proj, gating), strict=True)
-            if linear is not None
-        }
-        made = dict(zip(linears, _project(x, *linears.values()), strict=True))
-        heads = room.keys.shape[1] * self.num_key_value_groups
-        query, key, value = made["q"].view(len(x), heads, -1), made["k"], made.get("v", made["k"])
-        gate = made["g"].view(len(x), heads, -1) if "g" in made else None
-        if query.shape[2] > self.head_dim:  # Qwen3.5 projects each head's gate beside its query
-            query, gate = query.chunk(2, dim=2)
-        scale = self.scaling * getattr(self, "qk_scale_factor", 1)
-        mixed = attend([query, key, value], norms, kwargs.get("position_embeddings"), room, mask, scale, gate)
-        return _project(mixed, self.o_proj)[0], None
+        new, gate = self._projected(x)
+        new = [part if norm is None else norm(part) for norm, part in zip(norms, new, strict=True)]
+        if rotary is not None:
+            cos, sin = (table.expand(*x.shape[:2], -1).flatten(0, 1) for table in rotary)
+            new[:2] = (rotate(part.flatten(0, 1), cos, sin).view(part.shape) for part in new[:2])
+        query, key, value = (part.to(new[2].dtype).transpose(1, 2) for part in new)
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)
+            release_prompt(cache.layers[self.layer_idx], x.shape[1])
+        if getattr(self, "store_full_length_kv", False):  # for Gemma 4's drafters
+            kwargs["shared_kv_states"][self.layer_type] = key, value
+        dropout = self.config.attention_dropout if self.training else 0.0
+        mixed = attend_in_bands(self, query, key, value, mask, scaling=scale, dropout=dropout)[0]
+        return _project((mixed if gate is None else mixed * gate.sigmoid()).flatten(2), self.o_proj)[0], None
+
+    def _can_step(self: Any, x: Tensor, room: Any, norms: list) -> bool:
+        known = all(norm is None or (getattr(norm, "norm", None) and _bare(norm, x)) for norm in norms)
+        return known and room.keys.dtype == x.dtype and _power_of_two(self.head_dim) and self.head_dim >= 16
 
 
 class DeltaTwin(Twin):
@@ -234,11 +281,17 @@ def _blank(twin: type, plain: type) -> Any:
 
 def _twin_for(module: nn.Module) -> type | None:
     name, parts = type(module).__name__, {name for name, _ in module.named_children()}
+    if type(module) is nn.LayerNorm and module.normalized_shape[0] >= WIDE:
+        return LayerNormTwin
     if name.endswith("RMSNorm") and not parts:
         return NormTwin
     if parts - {"act_fn"} == {"gate_proj", "up_proj", "down_proj"} and not list(module.parameters(recurse=False)):
         return MlpTwin
-    if re.fullmatch(ATTENTION, name) and not getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+    if (
+        re.fullmatch(ATTENTION, name)
+        and not getattr(getattr(module, "config", None), "num_kv_shared_layers", 0)
+        and hasattr(module, "o_proj")
+    ):
         return AttentionTwin
     return DeltaTwin if re.fullmatch("Qwen3_5(Moe)?GatedDeltaNet", name) else None
 

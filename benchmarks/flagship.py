@@ -18,12 +18,14 @@ from oblivion import OblivionConfig, OblivionForCausalLM
 @torch.no_grad()
 def build():
     config = OblivionConfig.from_pretrained(Path(__file__).resolve().parents[1])
+    # Left as they start, 80 random layers are chaotic: rounding alone moves the logits by half their size. So
+    # attention is made less sharp, and each layer adds less. Neither changes the work.
+    config.get_text_config().qk_scale_factor = 1.1
     with torch.device("cuda"):
         model = OblivionForCausalLM._from_config(config).eval()
-    # At their initial values 80 layers are chaotic, and rounding alone moves the logits by half their size.
     for name, weight in model.named_parameters():
         if "output_stitch.weight" in name:
-            weight.normal_(std=0.004)
+            weight.normal_(std=0.02)
         elif "post_feedforward_layernorm" in name or ("post_attention_layernorm" in name and "qwen" not in name):
             weight.sub_(0.9)
         elif "gemma" in name and "q_norm" in name:

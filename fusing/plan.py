@@ -49,7 +49,7 @@ def plan_fusion(recipe: Recipe) -> Plan:
     ]
     try:
         config = OblivionConfig(
-            host_config=copy.deepcopy(host.config),
+            host_config=host.config,
             seams=seams,
             host=_credit(host),
             revision=host.revision,

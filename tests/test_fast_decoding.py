@@ -82,7 +82,7 @@ def twins(monkeypatch):
     """The names of the kernels that ran. They run in fp32 too."""
     ran = set()
     monkeypatch.setattr(layers_twins, "on_hopper", lambda x: "on" in ran)
-    for name in ("attend", "delta_rule", "delta_step", "project", "project_gated", "glu", "rms_norm"):
+    for name in ("attend", "delta_rule", "delta_step", "project", "project_gated", "glu", "rms_norm", "rotate"):
         kernel = getattr(layers_twins, name)
         monkeypatch.setattr(layers_twins, name, lambda *args, name=name, kernel=kernel: ran.add(name) or kernel(*args))
     return ran
@@ -120,7 +120,7 @@ def test_twins_learn_like_their_modules(build, twins):
     want = tiny.gradients(model, **inputs)
     twins.add("on")
     tiny.close(tiny.gradients(model, **inputs), want, TOLERANCE)
-    assert twins >= {"glu", "rms_norm", *["delta_rule"] * (build is flagship)}
+    assert twins >= {"glu", "rms_norm", "rotate", *["delta_rule"] * (build is flagship)}
 
 
 @torch.no_grad()
@@ -174,6 +174,7 @@ def test_bands_equal_masks(build, rows, monkeypatch):
             logits = torch.cat([first.logits, model(ids[:, 160:], real, cache=first.cache).logits], dim=1)
         return logits[real], tiny.gradients(model, **inputs, labels=ids.masked_fill(real.cumsum(1) < 2, -100))
 
+    tf.AttentionMaskInterface.register(layers_bands.BACKEND, layers_bands._mask)  # over that of any loaded checkpoint
     want, visibility = run(), layers_bands.Visibility
     monkeypatch.setattr(layers_bands, "bands_apply", lambda *_: True)
     monkeypatch.setattr(layers_bands, "Visibility", lambda *args: made.append(1) or visibility(*args))

@@ -57,6 +57,26 @@ def test_attention_in_tiles(chunk):
     agree(results(lambda *x: attend_in_tiles(*x, segments.tiles, 0.15), *inputs), want)
 
 
+def test_attention_in_tiles_leaves_padding_in_place():
+    real = torch.stack([torch.arange(200) >= 37, torch.arange(200) < 150]).to(DEVICE)
+    segments, real = Visibility(70, real, real, 0, False).segments(200, DEVICE), real.flatten()
+    inputs = random(400, 4, 128), random(400, 2, 128), random(400, 2, 128)
+    want = results(
+        lambda *xs: attend_by_segment(*(x[real] for x in xs), segments, scaling=0.15, dropout=0),
+        *inputs,
+        dtype=torch.float32,
+    )
+    agree(results(lambda *x: attend_in_tiles(*x, segments.tiles, 0.15)[real], *inputs), want)
+
+
+def test_layer_norm():
+    x, weight, bias = random(5, 1100) + 1, random(1100), random(1100)
+    agree(
+        [kernels_rows.layer_norm(x, weight, bias, 0.01)],
+        [F.layer_norm(x.float(), [1100], weight.float(), bias.float(), 0.01)],
+    )
+
+
 def test_attention_in_tiles_after_a_cache():
     segments = Visibility(100, torch.zeros(2, 150, device=DEVICE), None, 333, False).segments(349, DEVICE)
     inputs = random(300, 4, 128), random(698, 2, 128), random(698, 2, 128)
