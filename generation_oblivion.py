@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig
 
 from .generation_base import BaseGenerationMixin
+from .generation_rollback import allow_rollback
 from .layers_cache import add_blocks
 
 
@@ -60,4 +61,4 @@ class OblivionGenerationMixin(BaseGenerationMixin):
         if (cache := model_kwargs.get("cache")) is not None:
             add_blocks(cache, self.config)
             if fresh and generation_config.is_assistant:  # stock has armed rollback for the host's layers alone
-                cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
+                allow_rollback(cache, generation_config.num_assistant_tokens)

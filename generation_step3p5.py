@@ -8,6 +8,8 @@ from transformers import Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation.candidate_generator import CandidateGenerator
 
+from .generation_rollback import allow_rollback
+
 
 class Drafter(CandidateGenerator):
     """Drafts one token at each depth, greedily, for one call of `generate`.
@@ -30,7 +32,7 @@ class Drafter(CandidateGenerator):
             sliding = config.attention_type(index) == "sliding_attention"
             layer = DynamicSlidingWindowLayer(config.sliding_window) if sliding else DynamicLayer()
             self.caches[index] = Cache(layers=[layer] * (index + 1))  # masks read the first, and attention the last
-            self.caches[index].activate_past_recording(recurrent_states_to_keep=0)
+            allow_rollback(self.caches[index], self.num_drafting_tokens)
 
     def get_candidates(
         self, input_ids: Tensor, model_kwargs: dict[str, Any], model_outputs: Any, n_last_matches: int, **kwargs: Any

@@ -71,6 +71,17 @@ def _glu_kernel(gates, ups, grads, out, up_out, count, limit, KIND: tl.constexpr
 
 
 @triton.jit
+def _gelu_kernel(x, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < count).to(tl.float32)
+    # The normal tail by Abramowitz and Stegun's 7.1.26, good to 1e-7. The library's erf is slower than memory.
+    t = 1 / (1 + 0.231641888 * tl.abs(value))
+    series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
+    tail = series * tl.exp(-0.5 * value * value)
+    tl.store(out + at, value * tl.where(value < 0, tail, 1 - tail), at < count)
+
+
+@triton.jit
 def _rotate_kernel(
     x, cos, sin, out, stride, SIGN: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     ROWS: tl.constexpr, SPAN: tl.constexpr,
@@ -124,6 +135,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Ten
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Layer norm over the last axis. It has no backward pass."""
     return _norm(x.contiguous(), weight, eps, 0.0, bias=bias)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The exact form of GELU. It has no backward pass."""
+    launch(_gelu_kernel, (-(-x.numel() // BLOCK),), x.contiguous(), out := x.new_empty(x.shape), x.numel(), BLOCK)
+    return out
 
 
 class _Glu(torch.autograd.Function):

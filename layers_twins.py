@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .kernels_decode import Norm, attend, delta_step, project, project_gated
 from .kernels_delta import convolve, delta_rule
-from .kernels_rows import glu, layer_norm, rms_norm, rotate
+from .kernels_rows import gelu, glu, layer_norm, rms_norm, rotate
 from .kernels_switch import on_hopper
 from .layers_attention import release_prompt
 from .layers_bands import BACKEND, attend_in_bands
@@ -132,6 +132,11 @@ class LayerNormTwin(Twin):
         if _fast(input) and usual and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")):
             return layer_norm(input, self.weight, self.bias, self.eps)
         return self.plain(input)
+
+
+class GeluTwin(Twin):
+    def forward(self, input: Tensor) -> Tensor:
+        return gelu(input) if _fast(input) and not input.requires_grad else self.plain(input)
 
 
 class MlpTwin(Twin):
@@ -251,7 +256,8 @@ class DeltaTwin(Twin):
         x = x if mask is None else x * mask[..., None].to(x.dtype)
         made = _project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
         if x.shape[1] == 1 and all(kept is not None and kept.is_contiguous() for kept in (window, state)):
-            cache.increase_count(index, 0)
+            if hasattr(cache, "increase_count"):  # in Transformers 5.24, recurrent layers count no tokens
+                cache.increase_count(index, 0)
             return _project(delta_step(self, made, window, state), self.out_proj)[0]
 
         mixed, z, b, a = made
@@ -283,6 +289,8 @@ def _twin_for(module: nn.Module) -> type | None:
     name, parts = type(module).__name__, {name for name, _ in module.named_children()}
     if type(module) is nn.LayerNorm and module.normalized_shape[0] >= WIDE:
         return LayerNormTwin
+    if name == "GELUActivation":
+        return GeluTwin
     if name.endswith("RMSNorm") and not parts:
         return NormTwin
     if parts - {"act_fn"} == {"gate_proj", "up_proj", "down_proj"} and not list(module.parameters(recurse=False)):

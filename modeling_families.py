@@ -1,5 +1,7 @@
 """Which classes run a host or donor, and where a model keeps its layers."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import (
@@ -36,9 +38,15 @@ def language_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     raise ValueError(f"The model type {config.model_type!r} is not a decoder-only language model.")
 
 
+def _build(model_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    if config._experts_implementation == "grouped_mm" and not model_class._can_set_experts_implementation():
+        config._experts_implementation = None  # meant for another parent, and a dense one would refuse it
+    return model_class._from_config(config, dtype=torch.get_default_dtype())
+
+
 def build_language_model(config: PreTrainedConfig) -> PreTrainedModel:
     """A whole language model in the default dtype, on the default device."""
-    return language_model_class(config)._from_config(config, dtype=torch.get_default_dtype())
+    return _build(language_model_class(config), config)
 
 
 def build_stack(config: PreTrainedConfig) -> PreTrainedModel:
@@ -46,7 +54,7 @@ def build_stack(config: PreTrainedConfig) -> PreTrainedModel:
     own = own_model_class(config)
     unmapped = Qwen3OmniMoeThinkerTextModel if config.model_type == "qwen3_omni_moe_text" else None
     if stack_class := own.stack_class if own else MODEL_MAPPING.get(type(config), unmapped):
-        return stack_class._from_config(config, dtype=torch.get_default_dtype())
+        return _build(stack_class, config)
     return build_language_model(config).base_model
 
 

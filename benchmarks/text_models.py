@@ -6,7 +6,7 @@ RNJ-1's peer is itself with the fast paths off. Step-3.5's is Transformers' own 
 import shapes
 import torch
 import transformers as tf
-from harness import card, milliseconds, relative_error, release, report, share_of_copy_rate, stock_paths, token_ms
+from harness import card, milliseconds, release, report, share_of_copy_rate, stock_paths, token_ms
 
 from oblivion import Rnj1ForCausalLM, Step3p5ForCausalLM
 
@@ -48,17 +48,11 @@ def step3p5(layers):
 
 def step3p5_decode(layers=16):
     models, ids = step3p5(layers), tokens(1024)
-    with torch.no_grad():
-        error = relative_error(*(model(ids[:, :8]).logits for model in models.values()))
     times = {
         "oblivion": token_ms(models["oblivion"], ids, 4, 132),
         "stock": stock_paths(token_ms)(models["stock"], ids, 2, 18),
     }
-    report(
-        f"Step-3.5 decode, {layers} layers",
-        tokens_s={name: round(1000 / ms) for name, (ms, _) in times.items()},
-        error=error,
-    )
+    report(f"Step-3.5 decode, {layers} layers", tokens_s={name: round(1000 / ms) for name, (ms, _) in times.items()})
 
 
 def step3p5_training(layers=8, count=4096):

@@ -48,7 +48,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(trained, trust_remote_code=True).to(device)
     tokenizer = AutoTokenizer.from_pretrained(trained, trust_remote_code=True)
-    prompt = tokenizer("def read_lines(path):\n", return_tensors="pt").to(device)
+    prompt = tokenizer("def read_lines(path):\nwith open(", return_tensors="pt").to(device)
     for label, gate in (("The host alone", 0.0), ("The fusion", 1.0)):
         torch.manual_seed(0)
         ids = model.generate(**prompt, gates=gate, max_new_tokens=48, do_sample=True, temperature=0.7, pad_token_id=0)

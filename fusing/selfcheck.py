@@ -16,6 +16,7 @@ from transformers.utils import logging
 from ..configuration_oblivion import OblivionConfig, SeamConfig
 from ..configuration_omni import MuseSparkOmniConfig
 from ..errors import InputError, brief
+from ..generation_rollback import RECURRENT_ROLLBACK, allow_rollback
 from ..layers_block import build_block, run_block, stream_of
 from ..layers_loss import cap_logits
 from ..modeling_families import find_layers
@@ -93,7 +94,9 @@ def _check_decoding(model: OblivionForCausalLM) -> None:
     _require(_agree(torch.cat(steps, dim=1)[:, pad:], whole), "padded, cached decoding differs from a plain pass")
 
     cache = model(ids[:, : prefill - 1]).cache
-    cache.activate_past_recording(recurrent_states_to_keep=2)
+    if model.is_recurrent and not RECURRENT_ROLLBACK:
+        return  # `generate` then refuses to draft
+    allow_rollback(cache, 2)
     model(torch.cat([ids[:, prefill - 1 : prefill], ids[:, :2]], dim=1), cache=cache)
     cache.crop(-2)
     _require(_agree(model(ids[:, prefill:], cache=cache).logits, whole[:, prefill:]), "its cache does not roll back")

@@ -257,6 +257,6 @@ def test_glimmers_dflash_assistant_leaves_greedy_output_unchanged():
         tiny.ids(1, 9),
         {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True},
     )
-    drafted = model.generate(ids, assistant_model=assistant, speculation_type="dflash", **options)
+    drafted = tiny.needs_rollback(model).generate(ids, assistant_model=assistant, speculation_type="dflash", **options)
     tiny.close(drafted.logits, model.generate(ids, **options).logits)
     assert drafts

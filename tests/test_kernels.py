@@ -69,6 +69,11 @@ def test_attention_in_tiles_leaves_padding_in_place():
     agree(results(lambda *x: attend_in_tiles(*x, segments.tiles, 0.15)[real], *inputs), want)
 
 
+def test_gelu():
+    x = random(3000, scale=2)
+    agree([kernels_rows.gelu(x)], [F.gelu(x.float())], 0.004)
+
+
 def test_layer_norm():
     x, weight, bias = random(5, 1100) + 1, random(1100), random(1100)
     agree(

@@ -3,6 +3,7 @@
 import copy
 
 import omni
+import pytest
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -19,6 +20,7 @@ from oblivion import (
     Step3p5Config,
     Step3p5ForCausalLM,
 )
+from oblivion.generation_rollback import RECURRENT_ROLLBACK
 
 VOCAB = 288
 WINDOW = 4
@@ -244,6 +246,12 @@ MODELS = {
     "qwen3_omni": qwen3_omni,
     "omni_host": omni_host,
 }
+
+
+def needs_rollback(model):
+    if getattr(model, "is_recurrent", False) and not RECURRENT_ROLLBACK:
+        pytest.skip("this Transformers cannot roll recurrent state back")
+    return model
 
 
 def ids(*shape, seed=0):

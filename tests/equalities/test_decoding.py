@@ -75,6 +75,7 @@ def test_beam_search_with_a_cache_equals_beam_search_without(model):
 
 
 def test_assisted_decoding_equals_greedy(model):
+    tiny.needs_rollback(model)
     assistant = copy.deepcopy(model)  # nearly the same, so that some drafts pass and some roll back
     for weight in assistant.parameters():
         weight.add_(0.01 * torch.randn_like(weight))
@@ -84,11 +85,13 @@ def test_assisted_decoding_equals_greedy(model):
 
 
 def test_prompt_lookup_equals_greedy(model):
+    tiny.needs_rollback(model)
     ids = tiny.ids(1, 5).repeat(1, 3)
     tiny.close(decode(model, ids, prompt_lookup_num_tokens=3), decode(model, ids))
 
 
 def test_prompt_lookup_continues_from_a_cache(model):
+    tiny.needs_rollback(model)
     ids = tiny.ids(1, 5).repeat(1, 3)
     tiny.close(decode(model, ids, prompt_lookup_num_tokens=3, cache=model(ids[:, :8]).cache), decode(model, ids))
 
