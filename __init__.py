@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .fusing.adopt import adopt
     from .fusing.attach import attach
     from .fusing.fuse import fuse
+    from .fusing.place import place
+    from .fusing.scan import scan
     from .modeling_muse_spark import MuseSparkForCausalLM
     from .modeling_oblivion import OblivionForCausalLM
     from .modeling_qwen3_omni import Qwen3OmniForCausalLM
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from .modeling_step3p5 import Step3p5ForCausalLM
     from .processing_muse_spark import MuseSparkProcessor
     from .processing_qwen3_omni import Qwen3OmniProcessor
+    from .publishing.app import app
+    from .publishing.card import card
+    from .publishing.publish import publish
+    from .publishing.serve import serve
     from .running.inspection import inspect
     from .running.loading import register
     from .running.talking import chat, generate
@@ -46,14 +52,20 @@ _MODULES = {
     "Step3p5Config": "configuration_step3p5",
     "Step3p5ForCausalLM": "modeling_step3p5",
     "adopt": "fusing.adopt",
+    "app": "publishing.app",
     "attach": "fusing.attach",
+    "card": "publishing.card",
     "chat": "running.talking",
     "eval": "training.evaluation",
     "fuse": "fusing.fuse",
     "generate": "running.talking",
     "inspect": "running.inspection",
+    "place": "fusing.place",
     "plan_placement": "training.balancing",
+    "publish": "publishing.publish",
     "register": "running.loading",
+    "scan": "fusing.scan",
+    "serve": "publishing.serve",
     "train": "training.train",
 }
 __all__ = [
@@ -73,14 +85,20 @@ __all__ = [
     "Step3p5Config",
     "Step3p5ForCausalLM",
     "adopt",
+    "app",
     "attach",
+    "card",
     "chat",
     "eval",
     "fuse",
     "generate",
     "inspect",
+    "place",
     "plan_placement",
+    "publish",
     "register",
+    "scan",
+    "serve",
     "train",
 ]
 

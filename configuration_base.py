@@ -17,7 +17,10 @@ def require(holds: object, problem: str) -> None:
 
 
 class VersionedConfig(PreTrainedConfig):
-    """A config that refuses files written in a format that this code does not know."""
+    """A config that refuses files written in a format that this code does not know.
+
+    One from `adopt` or `attach` also has `parents`: where its weights came from, each with its commit if on the Hub.
+    """
 
     keys_to_ignore_at_inference = ["cache", "final_stream", "mtp_loss", "aux_loss", "router_logits"]
 

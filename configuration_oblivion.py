@@ -13,6 +13,8 @@ from transformers.configuration_utils import SubConfigSpec
 from .configuration_base import TOP_FIELDS, VersionedConfig
 from .configuration_families import build_config
 
+CONTROLS = ("no-donor", "random-donor")
+
 
 @dataclass(kw_only=True)
 class SeamConfig:
@@ -27,6 +29,8 @@ class SeamConfig:
         gate: How much of the seam's output is added, unless a call says otherwise.
         max_relative_rms: The cap on the seam's output, relative to the host's stream.
         bypass: Whether the output stitch reads the host's stream beside the block's output.
+        calibrated: Whether the input stitch was fitted to the donor. `oblivion train` then leaves it alone.
+        control: In a control, "no-donor" if the block is left out, or "random-donor" if its weights are random.
         layer_outputs: The length of the tuple that a donor layer returns, or 0 for a bare tensor.
         donor: Where the donor came from. Loading never reads it.
         revision: The donor's commit, if it came from the Hub.
@@ -40,6 +44,8 @@ class SeamConfig:
     gate: float = 1.0
     max_relative_rms: float = 1.0
     bypass: bool = False
+    calibrated: bool = False
+    control: str | None = None
     layer_outputs: int = 0
     donor: str | None = None
     revision: str | None = None
@@ -52,7 +58,7 @@ class SeamConfig:
     @property
     def layers(self) -> range:
         """The donor's numbers for the layers of the block."""
-        return range(self.first_layer, self.last_layer + 1)
+        return range(0) if self.control == "no-donor" else range(self.first_layer, self.last_layer + 1)
 
     def to_dict(self) -> dict[str, Any]:
         """The seam as it stands in config.json."""
@@ -68,6 +74,8 @@ class SeamConfig:
             return f"first_layer {self.first_layer} comes after last_layer {self.last_layer}"
         if self.first_layer < 0 or self.last_layer >= depth:
             return f"layers {self.first_layer}-{self.last_layer} are out of range: the donor has 0-{depth - 1}"
+        if self.control not in (None, *CONTROLS):
+            return f"control must be one of {CONTROLS}, not {self.control!r}"
         if not math.isfinite(self.gate):
             return f"gate must be a finite number, not {self.gate}"
         if not 0 < self.max_relative_rms < math.inf:

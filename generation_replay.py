@@ -106,6 +106,8 @@ def replay_applies(model: Any, config: Any, input_ids: Tensor, model_kwargs: dic
         wanted and config.max_length - input_ids.shape[1] >= FEWEST and model_kwargs.get("position_ids") is not None
     ):
         return False
+    if model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
+        return False
     if type(cache) is not DynamicCache or cache.offloading or not all(type(layer) in kinds for layer in cache.layers):
         return False
     if any(getattr(layer, "record_past", False) for layer in cache.layers) or not on_one_gpu(model):

@@ -4,6 +4,7 @@ The stack still builds the masks and rotary tables for each layer type, which is
 Everything else in it is hollowed out, and the kept layers keep their numbers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ from .modeling_families import build_stack, find_layers
 def stream_of(output: Any) -> Tensor:
     """The residual stream in what a layer returns."""
     return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_stream(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """What a layer returns, with its stream changed."""
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple | list) else change(output)
 
 
 class SkippedLayer(nn.Module):
@@ -92,8 +98,9 @@ def build_block(config: SeamConfig, device: torch.device) -> PreTrainedModel:
         if index not in config.layers:
             layers[index] = SkippedLayer(layer, config.layer_outputs)
     _hollow(block, layers)
-    layers[config.first_layer].register_forward_pre_hook(_enter, with_kwargs=True)
-    layers[config.last_layer].register_forward_hook(_leave, with_kwargs=True)
+    if config.layers:
+        layers[config.first_layer].register_forward_pre_hook(_enter, with_kwargs=True)
+        layers[config.last_layer].register_forward_hook(_leave, with_kwargs=True)
     return block if device.type == "meta" else block.to_empty(device=device)
 
 

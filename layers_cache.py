@@ -44,7 +44,7 @@ def add_blocks(cache: Cache, config: OblivionConfig, static_length: int | None =
         static_length = _static_length(cache)
     layers = cache.layers or _layers(config.get_text_config())
     for seam in config.seams:
-        layers = layers + _layers(seam.donor_config, static_length)[seam.first_layer : seam.last_layer + 1]
+        layers = layers + _layers(seam.donor_config, static_length)[seam.layers.start : seam.layers.stop]
     cache.layers = layers
     return cache
 

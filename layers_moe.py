@@ -117,6 +117,7 @@ def _fastest_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, t
     autocast = hidden_states.is_cuda and torch.is_autocast_enabled("cuda")
     x = hidden_states.to(torch.get_autocast_dtype("cuda") if autocast else experts.down_proj.dtype)
     ours = getattr(experts, "has_clamped_glu", False)  # a fusion hands a chosen backend to all its parents
+    ours &= not getattr(experts, "_is_expert_parallel", False)  # there, an index may name no expert
     if not (ours and on_hopper(x) and len(x) and all(width % 8 == 0 for width in experts.down_proj.shape[1:])):
         stock = ALL_EXPERTS_FUNCTIONS["auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"]
         return stock(experts, hidden_states, top_k_index, top_k_weights)

@@ -40,12 +40,16 @@ class Seam(nn.Module):
         self.block = build_block(config, self.input_stitch.weight.device)
         self.output_stitch = nn.Linear(donor_width + host_width * config.bypass, host_width)
 
+    def read_block(self, entering: Tensor, **block_inputs: Any) -> Tensor:
+        """The block's output for [B, T, D]. A control with no donor has no layers to run."""
+        return run_block(self.block, entering, **block_inputs) if self.config.layers else entering
+
     def forward(self, stream: Tensor, gate: float | Tensor, **block_inputs: Any) -> Tensor:
         """`stream` is [B, T, H], and `gate` broadcasts against it."""
         # Stitches may be wider than the model, as they are in training, so each step names its dtype.
         normed = rms_norm(stream)
         entering = self.input_stitch(normed.to(self.input_stitch.weight.dtype)).to(stream.dtype)  # [B, T, D]
-        features = rms_norm(run_block(self.block, entering, **block_inputs)).to(stream.device)
+        features = rms_norm(self.read_block(entering, **block_inputs)).to(stream.device)
         if self.config.bypass:
             features = torch.cat([features, normed], dim=-1)  # [B, T, D + H]
         update = self.output_stitch(features.to(self.output_stitch.weight.dtype)).to(stream.device, torch.float32)

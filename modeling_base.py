@@ -1,5 +1,6 @@
 """What every model in this repository needs in order to behave well as remote code."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .layers_bands import prefer_bands
+from .layers_sharding import complete_plans, fit_plan_to_heads, precise_maps
 
 try:
     from .layers_twins import install_twins
@@ -30,6 +32,15 @@ def zero_from(idle: Iterable[nn.Module]) -> Tensor | float:
     # Sharded weights are of a subclass, and FSDP does not wait for them.
     weights = (x for module in idle for x in module.parameters() if x.requires_grad and type(x) is nn.Parameter)
     return sum((weight.flatten()[:0].sum() for weight in weights), 0.0)
+
+
+def _tell_of_unquantized_experts(model: nn.Module) -> None:
+    stacked = [x for name, x in model.named_parameters() if ".experts." in name and x.ndim == 3]
+    if left := sum(x.nbytes for x in stacked if type(x) is nn.Parameter and x.element_size() > 1):
+        warnings.warn(
+            f"This quantiser takes only linear modules, so the routed experts stay unquantised: {left / 1e9:,.1f} GB.",
+            stacklevel=2,
+        )
 
 
 class Float32Module(nn.Module):
@@ -69,12 +80,35 @@ class StrictPreTrainedModel(PreTrainedModel):
         super().__init__(config)
 
     def post_init(self) -> None:
-        """Also turn on the fast paths. Each steps in only where it applies."""
+        """Also plan for sharding and quantising, and turn on the fast paths. Each steps in only where it applies."""
         super().post_init()
+        complete_plans(self, self._sometimes_idle())
+        self._keep_in_fp32_modules |= precise_maps(self)  # quantisers spare these
         install_twins(self)
         for stack in self.modules():
             if isinstance(stack, PreTrainedModel) and not self.chose_attention:
                 prefer_bands(stack.config)
+
+    def _sometimes_idle(self) -> list[nn.Module]:
+        """Modules that may run on some ranks and not on others."""
+        return []
+
+    def _get_dtype_plan(self, dtype: torch.dtype) -> dict:
+        precise = precise_maps(self)  # they are listed for quantisers, and keep the model's dtype
+        plan = super()._get_dtype_plan(dtype)
+        return {name: x for name, x in plan.items() if not any(f".{path}".endswith(f".{name}") for path in precise)}
+
+    def _resolve_parallel_plans(self, distributed_config: Any) -> tuple[dict[str, str], ...]:
+        tensor_plan, *others = super()._resolve_parallel_plans(distributed_config)
+        return fit_plan_to_heads(self, tensor_plan, distributed_config.tp_size), *others
+
+    @classmethod
+    def maybe_distribute_model(cls, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """Also have FSDP gather the towers' weights when `generate` runs them ahead of the first forward pass."""
+        model = super().maybe_distribute_model(model, *args, **kwargs)
+        if hasattr(model, "unshard"):
+            torch.distributed.fsdp.register_fsdp_forward_method(model, "_maybe_prepare_encoder_kwargs_for_generation")
+        return model
 
     def save_pretrained(
         self, save_directory: Any, *args: Any, save_original_format: bool = False, **kwargs: Any
@@ -106,4 +140,6 @@ class StrictPreTrainedModel(PreTrainedModel):
             raise ValueError(
                 f"{source} lacks tensors that its config calls for: {name_some(loading_info.missing_keys)}."
             )
+        if load_config.hf_quantizer is not None:
+            _tell_of_unquantized_experts(model)
         return loading_info

@@ -15,6 +15,7 @@ from transformers.utils.output_capturing import capture_outputs
 from .configuration_decoder import DecoderConfig
 from .layers_packing import is_packed
 from .layers_rotary import Rotary
+from .layers_sharding import split_by_width
 from .modeling_base import StrictPreTrainedModel
 from .modeling_head import CausalLM
 
@@ -31,6 +32,12 @@ class DecoderStack(StrictPreTrainedModel):
 
     base_model_prefix = "model"
     _skip_keys_device_placement = ["cache"]
+    _tp_plan = {
+        "embed_tokens": "embedding_rowwise",
+        **split_by_width("self_attn", "q_proj k_proj v_proj g_proj", "o_proj"),
+        **split_by_width("mlp", "gate_proj up_proj", "down_proj"),
+        **split_by_width("share_expert", "gate_proj up_proj", "down_proj"),
+    }
 
     def __init__(self, config: DecoderConfig, embed_tokens: nn.Module, layers: Sequence[nn.Module]) -> None:
         super().__init__(config)

@@ -30,6 +30,7 @@ class CausalLM(StrictPreTrainedModel, BaseGenerationMixin):
 
     base_model_prefix = "model"
     _skip_keys_device_placement = ["cache"]
+    _tp_plan = {"lm_head": "colwise_gather_output"}
 
     def save_pretrained(
         self, save_directory: Any, *args: Any, save_original_format: bool = False, **kwargs: Any

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, initialization
+from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .configuration_oblivion import OblivionConfig
 from .generation_oblivion import OblivionGenerationMixin
-from .layers_block import stream_of
+from .layers_block import with_stream
 from .layers_cache import add_blocks, split_cache
 from .layers_loss import cap_logits, loss_from_logits, loss_in_pieces, next_tokens, too_many_logits
 from .layers_packing import has_recurrent_state, is_packed, text_positions
 from .layers_seam import Seam
-from .modeling_base import StrictPreTrainedModel
-from .modeling_families import build_language_model, find_layers
+from .modeling_base import StrictPreTrainedModel, zero_from
+from .modeling_families import build_language_model, find_layers, own_model_class
 
 Gate = float | Tensor
 DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -44,15 +45,34 @@ class Splice:
 def _run_seams(names: list[str], layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
     if "splice" not in kwargs:  # the host was called on its own
         return output
-    stream = stream_of(output)
     for name in names:
-        stream = kwargs["splice"].run(name, stream)
-    return (stream, *output[1:]) if isinstance(output, tuple | list) else stream
+        output = with_stream(output, partial(kwargs["splice"].run, name))
+    return output
 
 
 def _keep_final_states(stack: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
     if "splice" in kwargs:
         kwargs["splice"].final_states = output[0]
+
+
+class Body(nn.Module):
+    """A fusion without its head, for tools such as TRL that apply the head themselves."""
+
+    def __init__(self, fusion: Any) -> None:
+        super().__init__()
+        self.stack, self.seams = fusion.host.base_model, fusion.seams
+        self._tp_plan, self._pp_plan = fusion._tp_plan, None
+        self.run = partial(OblivionForCausalLM.forward, fusion)  # such a tool may have replaced `fusion.forward`
+
+    def forward(self, *args: Any, **kwargs: Any) -> MoeModelOutputWithPast:
+        return self.run(*args, **kwargs | {"logits_to_keep": 1, "as_body": True})
+
+
+def _beside(module: nn.Module, used: list[nn.Module]) -> list[nn.Module]:
+    """The largest parts of `module` that hold none of `used`."""
+    if not any(part in used for part in module.modules()):
+        return [module]
+    return [] if module in used else [part for child in module.children() for part in _beside(child, used)]
 
 
 class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
@@ -84,6 +104,17 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         for rule in ("_no_split_modules", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
             setattr(self, rule, {name for seam in self.seams.values() for name in getattr(seam.block, rule)})
         self.post_init()
+
+    @property
+    def base_model(self) -> nn.Module:
+        """The host's stack with the seams. It is made when asked for, so that saved names stay as they are."""
+        return Body(self)
+
+    def _sometimes_idle(self) -> list[nn.Module]:
+        """A stock host's towers. Our own run on a blank when other ranks need them to."""
+        if own_model_class(self.config.host_config):
+            return []
+        return _beside(self.host, [self.host.get_decoder(), self.get_output_embeddings()])
 
     def _init_weights(self, module: nn.Module) -> None:
         for seam in self.seams.values():
@@ -164,7 +195,7 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         splice = Splice(self.seams, self._gates(gates, tokens.shape[:2]), caches, inputs)
 
         targets = next_tokens(labels, kwargs.pop("shift_labels", None))
-        count = kwargs.pop("num_items_in_batch", None)
+        count, as_body = kwargs.pop("num_items_in_batch", None), kwargs.pop("as_body", False)
         keep = 0 if targets is not None and self.config.head is None else logits_to_keep
         drop_logits = keep is None and too_many_logits(targets, self.config.vocab_size)
         keep = 1 if drop_logits else 0 if keep is None else keep
@@ -186,16 +217,28 @@ class OblivionForCausalLM(StrictPreTrainedModel, OblivionGenerationMixin):
         if len(splice.ran) != len(self.seams):
             raise ValueError("the stack does not hand keyword arguments to its layers, or does not run each one once")
 
+        if as_body:
+            recorded = {key: output.get(key) for key in ("hidden_states", "attentions", "router_logits")}
+            return MoeModelOutputWithPast(
+                last_hidden_state=splice.final_states + self._idle_zero(), cache=cache, **recorded
+            )
         loss = None
         if targets is not None:
             if isinstance(keep, int) and keep == 0:
                 loss = loss_from_logits(output.logits, targets, count)
             else:
                 loss = loss_in_pieces(self._head, splice.final_states, targets, self.config.vocab_size, count)
+            loss = loss + self._idle_zero()
             if output.get("aux_loss") is not None:
                 loss = loss + self.config.get_text_config().router_aux_loss_coef * output.aux_loss.to(loss.device)
         fields = {**output, "loss": loss, "logits": None if drop_logits else output.logits, "cache": cache}
         return type(output)(**fields)
+
+    def _idle_zero(self) -> Tensor | float:
+        """Gives a gradient to towers and draft layers, in which other ranks may have one."""
+        if not (self.training and torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return 0.0
+        return zero_from([*self._sometimes_idle(), *find_layers(self.host)[1][self.config.num_hidden_layers :]])
 
     def _head(self, states: Tensor) -> Tensor:
         return cap_logits(self.get_output_embeddings()(states), **self.config.head or {})

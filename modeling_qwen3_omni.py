@@ -179,12 +179,11 @@ class _Upright(Transpose):
 
     def convert(self, input_dict: dict, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         text, (stored,) = kwargs["model"].config.get_text_config(), input_dict.values()
-        turned = (stored[0] if isinstance(stored, list) else stored).shape != kwargs["model"].get_parameter(
-            kwargs["full_layer_name"]
-        ).shape
+        stored, name = stored[0] if isinstance(stored, list) else stored, kwargs["full_layer_name"]
+        turned = stored.shape[1:] != kwargs["model"].get_parameter(name).shape[1:]  # a rank may get only some experts
         if turned and text.hidden_size in (text.moe_intermediate_size, 2 * text.moe_intermediate_size):
             raise ValueError("These experts are transposed, and one of their matrices is square, so it cannot be told.")
-        return super().convert(input_dict, *args, **kwargs)
+        return {kwargs["target_patterns"][0]: stored.mT.contiguous() if turned else stored}
 
 
 register_checkpoint_conversion_mapping(

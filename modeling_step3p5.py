@@ -97,6 +97,11 @@ class Step3p5Model(_OwnExpertsByDefault, DecoderStack):
     config: Step3p5Config
     _no_split_modules = ["Step3p5DecoderLayer", "Step3p5DraftLayer"]
     _keep_in_fp32_modules_strict = ["router_bias"]
+    _ep_plan = {
+        "layers.*.moe.experts.gate_up_proj": "grouped_gemm",
+        "layers.*.moe.experts.down_proj": "grouped_gemm",
+        "layers.*.moe.experts": "ep_dispatch_experts",
+    }
     _can_record_outputs = {"hidden_states": Step3p5DecoderLayer, "attentions": Attention}
     _supports_flex_attn = True
 

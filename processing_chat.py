@@ -81,11 +81,6 @@ def encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> tuple
     return ids, ends
 
 
-def encode_chat(tokenizer: Any, messages: Messages, *, prompt: bool = False) -> list[int]:
-    """The tokens of a conversation. With `prompt`, they end where the assistant starts to speak."""
-    return encode(tokenizer, render(tokenizer, messages, add_generation_prompt=prompt))[0]
-
-
 def spoken_versions(tokenizer: Any, messages: Messages, **options: Any) -> Iterator[tuple[Rendered, int, list[range]]]:
     """The text up to the last reply, its number of messages, and the character offsets at which replies' tokens end.
 

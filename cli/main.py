@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, Argument(help="A model folder or Hub id.")]
+Folder = Annotated[Path, Argument(help="A model folder.")]
+Host = Annotated[str, Option(help="The address to listen on. Whoever can reach it can use the model.")]
 Data = Annotated[Path, Option(help="A text file, a folder, or JSON Lines with `text` or `messages`.")]
 SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", show_default="512")]
 BatchSize = Annotated[int, Option(help="Rows at a time.")]
@@ -30,12 +32,34 @@ Temperature = Annotated[float, Option(help="0 is greedy.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 
 
+def _count(text: str) -> float:
+    """A number, perhaps with k, M or B after it."""
+    scale = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text.strip()[-1:].lower())
+    return float(text.strip()[:-1]) * scale if scale else float(text)
+
+
+@app.command()
+def scan(
+    host: Model,
+    donor: Model,
+    data: Data,
+    out: Annotated[Path, Option(help="The recipe to write. A heat map is drawn beside it.")] = Path("scan.yaml"),
+    budget: Annotated[
+        float | None, Option(help="The most parameters to add, such as 50M.", parser=_count, metavar="COUNT")
+    ] = None,
+    tokens: Annotated[int, Option(help="How many tokens to fit and score on.")] = 24_000,
+) -> None:
+    """Score where to join a donor to a host, and write the best recipe."""
+    print(oblivion.scan(**locals()))
+    note(f"Wrote {out} and {out.with_suffix('.svg')}.")
+
+
 @app.command()
 def fuse(
     recipe: Annotated[Path, Argument(help="A YAML recipe.")],
     out: Annotated[Path, Argument(help="The folder to create.")],
     calibrate: Annotated[Path | None, Option(help="Data on which to fit the input stitches.")] = None,
-    calibration_tokens: Annotated[int, Option(help="How many tokens the fit uses.")] = 32_768,
+    calibration_tokens: Annotated[int, Option(help="How many tokens the fit uses.")] = 65_536,
 ) -> None:
     """Build a checkpoint from a host and blocks of donor layers."""
     note(f"Wrote {oblivion.fuse(recipe, out, calibrate=calibrate, calibration_tokens=calibration_tokens)}.")
@@ -72,17 +96,35 @@ def train(
     out: Annotated[Path, Option(help="The folder to create.")],
     tokens: Annotated[int | None, Option(help="How many tokens to train on.", show_default="one pass")] = None,
     seq_len: SeqLen = None,
-    batch_size: BatchSize = 4,
-    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="by width")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in a step, on each rank.", show_default="1 to 4")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="to suit each part")] = None,
     full: Annotated[bool, Option("--full", help="Train everything, not stitches and attached towers alone.")] = False,
+    lora: Annotated[bool, Option("--lora", help="Train LoRA on the text layers, and merge it in.")] = False,
+    lora_rank: Annotated[int, Option(help="Its rank.")] = 16,
+    input_stitches: Annotated[bool, Option("--input-stitches", help="Train them even if calibrated.")] = False,
+    control: Annotated[str | None, Option(help="Train a fusion's control: no-donor or random-donor.")] = None,
+    quantize: Annotated[str | None, Option(help="Hold the frozen layers in 4bit or 8bit.")] = None,
+    shard: Annotated[bool, Option("--shard", help="Spread the weights over the ranks, with FSDP2.")] = False,
+    packing: Annotated[bool, Option(help="Put short documents together, where that is safe.")] = True,
     activation_checkpointing: Annotated[
         bool, Option("--activation-checkpointing", help="Trade time for memory.")
     ] = False,
     save_minutes: Annotated[float, Option(help="The time between checkpoints.")] = 2.0,
     seed: Annotated[int, Option(help="Sets the order of the rows.")] = 0,
 ) -> None:
-    """Train a fusion's seams, or a whole model. Run it again to resume."""
+    """Train a fusion's seams, LoRA, or a whole model. Run it again to resume."""
     note(f"Wrote {oblivion.train(**locals())}.")
+
+
+@app.command()
+def place(
+    model: Model,
+    out: Annotated[Path, Argument(help="The folder to create.")],
+    data: Data,
+    ranks: Annotated[int, Option(help="How many ranks will share the experts.")],
+) -> None:
+    """Renumber a model's experts, so that expert parallelism loads the ranks evenly."""
+    note(f"Wrote {oblivion.place(**locals())}.")
 
 
 @app.command("eval")
@@ -93,10 +135,11 @@ def evaluate(
     batch_size: BatchSize = 4,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Report the loss in nats per token, and the host's with the gates closed."""
+    """Report the loss in nats per token, and what each seam adds."""
+    from ..training.evaluation import describe
+
     result = oblivion.eval(model, data, seq_len=seq_len, batch_size=batch_size)
-    lines = (f"{key:<12}{value:,}" if key == "tokens" else f"{key:<12}{value:.4f}" for key, value in result.items())
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    print(json.dumps(result) if as_json else describe(result))
 
 
 @app.command()
@@ -131,9 +174,51 @@ def chat(
 def inspect(
     model_or_recipe: Annotated[str, Argument(help="A model folder, a Hub id or a recipe.")],
     context: Annotated[int | None, Option(help="Tokens for the cache figure.", show_default="8192")] = None,
+    gpus: Annotated[str | None, Option(help="Such as 4x80GB: show the placement, and what fits.")] = None,
 ) -> None:
     """Draw the layer stack, and count parameters and memory, without loading weights."""
-    print(oblivion.inspect(model_or_recipe, context=context))
+    print(oblivion.inspect(**locals()))
+
+
+@app.command()
+def card(
+    model: Folder,
+    data: Annotated[Path | None, Option(help="Held-out data on which to measure results.")] = None,
+    prompts: Annotated[list[str], Option("--prompt", help="An example's prompt. May be repeated.")] = [],  # noqa: B006
+    repo_id: Annotated[str | None, Option(help="The name that the snippet loads.", show_default="the folder's")] = None,
+    license: Annotated[str | None, Option(help="The Hub's id for it.", show_default="the parents'")] = None,
+    max_new_tokens: MaxNewTokens = 48,
+) -> None:
+    """Write a folder's model card, and its handler for Inference Endpoints."""
+    note(f"Wrote {oblivion.card(**locals())}.")
+
+
+@app.command()
+def publish(
+    model: Folder,
+    repo_id: Annotated[str, Argument(help="Such as name/model.")],
+    public: Annotated[bool, Option("--public/--private", help="Who can see it.")] = False,
+) -> None:
+    """Check that a folder loads, and upload it to the Hub."""
+    print(oblivion.publish(**locals()))
+
+
+@app.command()
+def serve(model: Model, host: Host = "127.0.0.1", port: int = 8000) -> None:
+    """Serve an OpenAI-compatible endpoint."""
+    oblivion.serve(**locals())
+
+
+@app.command("app")
+def page(
+    model: Model,
+    host: Host = "127.0.0.1",
+    port: int = 7860,
+    space: Annotated[Path | None, Option(help="Write the page to this new folder, as a Space.")] = None,
+) -> None:
+    """Serve a chat page, which shows a fusion beside its host."""
+    if written := oblivion.app(**locals()):
+        note(f"Wrote {written}.")
 
 
 def main() -> None:
@@ -143,5 +228,9 @@ def main() -> None:
     try:
         app()
     except (InputError, OSError) as error:
-        note(f"Error: {error if isinstance(error, InputError) else brief(error)}")
+        print(f"Error: {error if isinstance(error, InputError) else brief(error)}", file=sys.stderr)
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -39,15 +39,17 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
         shards = published.fetch_weights()
         with progress("Linking weights", len(shards)) as advance:
             for shard in shards:
-                _link(published.require(shard).resolve(), folder / shard)
+                link(published.require(shard).resolve(), folder / shard)
                 advance(1)
         if index := published.find(SAFE_WEIGHTS_INDEX_NAME):
             shutil.copyfile(index, folder / index.name)
+        reader.model.config.parents = {published.credit: published.revision}
         save_config(reader.model, folder)
     return out
 
 
-def _link(original: Path, new: Path) -> None:
+def link(original: Path, new: Path) -> None:
+    """Give a file a second name, and copy it only if the disk allows no link."""
     try:
         new.hardlink_to(original)  # this outlives the original, and a cleared Hub cache
     except OSError:

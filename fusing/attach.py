@@ -88,6 +88,8 @@ def attach(
         omni = on_meta(MuseSparkForCausalLM, config)
     if is_fusion:
         config = OblivionConfig.from_dict(source.config.to_dict() | {"host_config": config})
+    ours = getattr(source.config, "parents", {} if is_fusion else {source.credit: source.revision})
+    config.parents = ours | ({donor.credit: donor.revision} if donor else {})
     new = on_meta(model_class(config), config)
     layout, host = layout_of(new), "host." * is_fusion
     require_space(out, sum(x.nbytes for x in layout.values()))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import require_positive
@@ -13,12 +14,12 @@ from ..modeling_oblivion import OblivionForCausalLM
 from ..support.console import progress
 from ..support.files import PathLike, new_folder, require_new, require_space
 from ..training.data import read_documents
-from .calibrate import fit_input_stitches
+from .calibrate import calibrate_seams
 from .plan import Plan, on_meta, plan_fusion
 from .reader import Reader
 from .recipe import read_recipe
 from .selfcheck import self_check
-from .writer import ShardWriter, layout_of, save_config
+from .writer import READOUTS, ShardWriter, layout_of, save_config
 
 Copies = list[tuple[Reader, dict[str, str]]]  # for each parent: its name for a tensor -> the fusion's name
 
@@ -28,7 +29,7 @@ def fuse(
     out: PathLike,
     *,
     calibrate: PathLike | None = None,
-    calibration_tokens: int = 32_768,
+    calibration_tokens: int = 65_536,
 ) -> Path:
     """Write the fusion that `recipe` describes to the new folder `out`, streaming tensors through memory.
 
@@ -51,7 +52,12 @@ def fuse(
         plan.host.save_companions(folder)
         copies = _copies(plan, model)
         _fetch(copies)
-        fitted = {} if documents is None else fit_input_stitches(plan, documents, calibration_tokens)
+        fitted, readouts = ({}, {}) if documents is None else calibrate_seams(plan, documents, calibration_tokens)
+        for seam in model.config.seams:
+            seam.calibrated = seam.name in fitted
+        if readouts:
+            (folder / READOUTS).parent.mkdir()
+            save_file(readouts, folder / READOUTS)
         writer = ShardWriter(folder)
         total = sum(layout[name].nbytes for _, names in copies for name in names.values())
         with progress("Writing weights", total) as advance:

@@ -44,14 +44,14 @@ def plan_fusion(recipe: Recipe) -> Plan:
     host = _parent(recipe.host, recipe.revision)
     donors = {seam.name: _parent(seam.donor, seam.revision) for seam in recipe.seams}
     seams = [
-        vars(seam) | {"donor_config": donor.config, "donor": _credit(donor), "revision": donor.revision}
+        vars(seam) | {"donor_config": donor.config, "donor": donor.credit, "revision": donor.revision}
         for seam, donor in zip(recipe.seams, donors.values(), strict=True)
     ]
     try:
         config = OblivionConfig(
             host_config=host.config,
             seams=seams,
-            host=_credit(host),
+            host=host.credit,
             revision=host.revision,
             dtype=recipe.dtype or host.config.dtype or host.config.get_text_config().dtype or "float32",
             architectures=["OblivionForCausalLM"],
@@ -59,8 +59,3 @@ def plan_fusion(recipe: Recipe) -> Plan:
     except ValueError as error:
         raise InputError(str(error)) from None
     return Plan(config, host, donors)
-
-
-def _credit(source: Source) -> str:
-    # Configs get published, so a local parent is named without the path to it.
-    return source.folder.resolve().name if source.folder else source.name

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -10,7 +11,10 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ..support.source import Source
+
 SHARD_BYTES = 1_000_000_000
+READOUTS = "calibration/readouts.safetensors"  # in a folder of its own, where no loader takes it for weights
 
 
 def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -23,9 +27,10 @@ def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def save_config(model: PreTrainedModel, folder: Path) -> None:
-    """Write the model's config, and the code that it points to."""
+    """Write the model's config, and the code that it points to, if that is ours."""
     model.config.architectures = [type(model).__name__]
-    custom_object_save(model, folder, config=model.config)
+    if model._auto_class:
+        custom_object_save(model, folder, config=model.config)
     model.config.save_pretrained(folder)
 
 
@@ -68,3 +73,13 @@ class ShardWriter:
             save_file(self.pending, self.folder / str(len(self.shards)), metadata={"format": "pt"})
             self.shards.append(list(self.pending))
             self.pending = {}
+
+
+def finish_copy(writer: ShardWriter, model: PreTrainedModel, source: Source) -> None:
+    """Complete a changed copy of `source`: the last shard, `model`'s config and code, and what lay beside them."""
+    writer.finish()
+    save_config(model, writer.folder)
+    source.save_companions(writer.folder)
+    if readouts := source.find(READOUTS):
+        (writer.folder / READOUTS).parent.mkdir()
+        shutil.copyfile(readouts, writer.folder / READOUTS)

@@ -4,22 +4,23 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from ..configuration_oblivion import SeamConfig
 from ..errors import blaming, require_positive
 from ..fusing.plan import on_meta, plan_fusion
 from ..fusing.recipe import read_recipe
 from ..fusing.selfcheck import self_check
+from ..generation_speaker import context_length
 from ..support.console import size
 from ..support.files import PathLike
 from ..support.source import Source
-from .loading import context_length, model_class
+from .fitting import Fit, fit, read_gpus
+from .loading import model_class
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Inspection:
     weight_bytes: int
     context: int
     cache_bytes: int | None
+    fit: Fit | None = None
 
     def __str__(self) -> str:
         cache = "unknown" if self.cache_bytes is None else size(self.cache_bytes)
@@ -40,17 +42,32 @@ class Inspection:
         rows += [(f"  {part}", f"{count:,}") for part, count in self.parameters_by_part.items()]
         rows += [(f"Weights ({self.dtype})", size(self.weight_bytes)), (f"Cache ({self.context:,} tokens)", cache)]
         width = max(len(label) + len(value) for label, value in rows) + 3
-        return "\n".join([self.stack, "", *(label + value.rjust(width - len(label)) for label, value in rows)])
+        table = "\n".join(label + value.rjust(width - len(label)) for label, value in rows)
+        return "\n\n".join(map(str, filter(None, [self.stack, table, self.fit])))
 
 
-def inspect(model_or_recipe: PathLike | dict[str, Any], *, context: int | None = None) -> Inspection:
+class Stage(NamedTuple):
+    """A run of the host's layers, a seam, or one of the two ends."""
+
+    kind: str
+    title: str
+    detail: str
+    seam: Any = None
+
+
+def inspect(
+    model_or_recipe: PathLike | dict[str, Any], *, context: int | None = None, gpus: str | None = None
+) -> Inspection:
     """Describe a model (a folder or Hub id) or a recipe, without loading weights.
 
     Args:
         model_or_recipe: A file or a dict is read as a recipe, and gets the same self-check as in `fuse`.
         context: The number of tokens for the cache figure: by default 8,192, or the model's limit if that is lower.
+        gpus: Such as "4x80GB". Adds the placement, and whether a row of `context` tokens can be run and trained on.
     """
     require_positive(context=context)
+    if gpus is not None:
+        read_gpus(gpus)
     if isinstance(model_or_recipe, dict) or _names_a_file(Path(model_or_recipe).expanduser()):
         plan = plan_fusion(read_recipe(model_or_recipe))
         self_check(plan)
@@ -61,7 +78,7 @@ def inspect(model_or_recipe: PathLike | dict[str, Any], *, context: int | None =
         model = on_meta(model_class(config), config, attn_implementation="eager", experts_implementation="batched_mm")
     context = context or min(8192, context_length(config) or 8192)
 
-    parts = {}
+    parts, cache_bytes = {}, _cache_bytes(model, context)
     if seams := getattr(model, "seams", None):
         parts["host"] = _count(model.host)
         for name, seam in seams.items():
@@ -73,7 +90,8 @@ def inspect(model_or_recipe: PathLike | dict[str, Any], *, context: int | None =
         dtype=str(model.dtype).removeprefix("torch."),
         weight_bytes=sum(weight.nbytes for weight in model.parameters()),
         context=context,
-        cache_bytes=_cache_bytes(model, context),
+        cache_bytes=cache_bytes,
+        fit=None if gpus is None else fit(model, gpus, context, cache_bytes or 0),
     )
 
 
@@ -109,28 +127,45 @@ def _describe(config: PreTrainedConfig, layers: range) -> str:
     return f"{span}: {', '.join(f'{count} {kind}' for kind, count in counts.items())}"
 
 
-def _draw_seam(seam: SeamConfig, host_width: int) -> list[str]:
-    width = seam.donor_config.hidden_size
+def _entrance(config: PreTrainedConfig) -> tuple[str, str]:
+    """The model's name with its width, and what feeds its first layer."""
+    text, host = config.get_text_config(decoder=True), getattr(config, "host_config", config)
+    towers = [key.removesuffix("_config") for key in host.sub_configs if getattr(host, key) not in (None, text)]
+    title = f"host: {config.host or host.model_type}" if host is not config else config.model_type
+    return f"{title}, width {text.hidden_size}", " + ".join(["embeddings", *(f"{x} tower" for x in towers)])
+
+
+def stages(config: PreTrainedConfig) -> list[Stage]:
+    """What a token passes through, in order."""
+    text, seams = config.get_text_config(decoder=True), getattr(config, "seams", [])
+    found, start = [Stage("end", *_entrance(config))], 0
+    for end in sorted({seam.after_layer + 1 for seam in seams} | {text.num_hidden_layers}):
+        found.append(Stage("host", *_describe(text, range(start, end)).split(": ")))
+        for seam in (seam for seam in seams if seam.after_layer + 1 == end):
+            layers = (
+                f"{'random' if seam.control else 'donor'} {_describe(seam.donor_config, seam.layers)}"
+                if seam.layers
+                else "no layers"
+            )
+            found.append(Stage("seam", f"seam {seam.name}: {seam.donor or seam.donor_config.model_type}", layers, seam))
+        start = end
+    return [*found, Stage("end", "final norm, head", f"{text.vocab_size:,} tokens")]
+
+
+def _draw_seam(stage: Stage, host_width: int) -> list[str]:
+    seam, width = stage.seam, stage.seam.donor_config.hidden_size
     return [
-        f"├─╮ seam {seam.name}: {seam.donor or seam.donor_config.model_type}",
+        f"├─╮ {stage.title}",
         f"│ ▽ input stitch {host_width} → {width}",
-        f"│ █ donor {_describe(seam.donor_config, seam.layers)}",
+        f"│ █ {stage.detail}",
         f"│ △ output stitch {width}{f' + {host_width} (bypass)' if seam.bypass else ''} → {host_width}",
         f"⊕─╯ gate {seam.gate:g}",
     ]
 
 
 def _draw(config: PreTrainedConfig) -> str:
-    text, seams = config.get_text_config(decoder=True), getattr(config, "seams", [])
-    host = getattr(config, "host_config", config)
-    towers = [key.removesuffix("_config") for key in host.sub_configs if getattr(host, key) not in (None, text)]
-    title = f"host: {config.host or host.model_type}" if host is not config else config.model_type
-    lines, start = (
-        [f"{title}, width {text.hidden_size}", " + ".join(["▼ embeddings", *(f"{x} tower" for x in towers)])],
-        0,
-    )
-    for end in sorted({seam.after_layer + 1 for seam in seams} | {text.num_hidden_layers}):
-        lines.append(f"█ {_describe(text, range(start, end))}")
-        lines += [line for seam in seams if seam.after_layer + 1 == end for line in _draw_seam(seam, text.hidden_size)]
-        start = end
-    return "\n".join([*lines, f"▼ final norm, head ({text.vocab_size:,} tokens)"])
+    first, *middle, last = stages(config)
+    lines = [first.title, f"▼ {first.detail}"]
+    for stage in middle:
+        lines += _draw_seam(stage, config.hidden_size) if stage.seam else [f"█ {stage.title}: {stage.detail}"]
+    return "\n".join([*lines, f"▼ {last.title} ({last.detail})"])

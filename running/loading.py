@@ -2,13 +2,15 @@
 
 import tempfile
 import weakref
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from ..configuration_oblivion import OblivionConfig
 from ..errors import InputError, blaming
+from ..kernels_switch import fast_paths_on
 from ..modeling_base import name_some
 from ..modeling_families import language_model_class
 from ..modeling_muse_spark import MuseSparkForCausalLM
@@ -33,11 +35,17 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     return OblivionForCausalLM if config.model_type == OblivionConfig.model_type else language_model_class(config)
 
 
-def load_model(source: Source, *, offload: bool = True) -> PreTrainedModel:
+def spilling() -> tempfile.TemporaryDirectory:
+    """A folder for weights that fit nowhere but the disk."""
+    return tempfile.TemporaryDirectory(prefix="oblivion-offload-")
+
+
+def load_model(source: Source, *, offload: bool = True, **options: Any) -> PreTrainedModel:
     """The model, on the GPUs if there are any. With `offload`, what does not fit goes to the CPU and the disk."""
     source.fetch_weights()
-    placement: dict[str, Any] = {"device_map": "auto"} if offload or torch.cuda.is_available() else {}
-    spill = tempfile.TemporaryDirectory(prefix="oblivion-offload-")
+    if (offload or torch.cuda.is_available()) and "distributed_config" not in options:
+        options.setdefault("device_map", "auto")
+    spill = spilling()
     with blaming(source.name):
         model, report = model_class(source.config).from_pretrained(
             source.name,
@@ -46,7 +54,7 @@ def load_model(source: Source, *, offload: bool = True) -> PreTrainedModel:
             use_safetensors=True,
             offload_folder=spill.name,
             output_loading_info=True,
-            **placement,
+            **options,
         )
     if report["missing_keys"]:
         raise InputError(f"{source.name} lacks tensors that its config calls for: {name_some(report['missing_keys'])}.")
@@ -56,27 +64,38 @@ def load_model(source: Source, *, offload: bool = True) -> PreTrainedModel:
     return model
 
 
-def input_device(model: PreTrainedModel) -> torch.device:
-    """Where to put a batch. An offloaded model moves it on by itself."""
-    return torch.device("cpu") if model.device.type == "meta" else model.device
+def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The options for `load_model` that quantise with bitsandbytes, except for the head and `spared` modules."""
+    if quantize is None:
+        return {}
+    if quantize not in ("4bit", "8bit"):
+        raise InputError(f"quantize must be 4bit or 8bit, not {quantize!r}.")
+    if not find_spec("bitsandbytes"):
+        raise InputError("Quantising needs the `quantize` extra, or `pip install bitsandbytes`.")
+    config = BitsAndBytesConfig(
+        **{f"load_in_{quantize}": True},
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        llm_int8_skip_modules=[f".*{name}" for name in ("lm_head", *spared)] if spared else None,
+    )
+    return {"quantization_config": config}
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model can read, if it states a limit."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+def uses_bfloat16(config: PreTrainedConfig) -> bool:
+    """Whether fitting multiplies in bf16: for a bf16 model on a GPU, and for a wide one on a CPU that has it built in."""
+    if torch.cuda.is_available():
+        return config.dtype == torch.bfloat16
+    return fast_paths_on() and config.get_text_config().hidden_size >= 512 and torch.cpu._is_avx512_bf16_supported()
 
 
-def modalities(config: PreTrainedConfig) -> set[str]:
-    """The kinds of media that a model has towers for."""
-    host, towers = getattr(config, "host_config", config), {"image": "vision", "video": "vision", "audio": "audio"}
-    return {kind for kind, tower in towers.items() if getattr(host, f"{tower}_config", None) is not None}
+def fast_precision(config: PreTrainedConfig) -> torch.autocast:
+    """The CPU's part of `uses_bfloat16`, as a context."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=not torch.cuda.is_available() and uses_bfloat16(config))
 
 
-def media_processor(source: Source, conversations: list) -> Any:
-    """The processor for these conversations, which hold media."""
-    parts = (part for chat in conversations for x in chat if isinstance(x["content"], list) for part in x["content"])
-    if missing := {part["type"] for part in parts} - modalities(source.config) - {"text"}:
-        raise InputError(f"{source.name} takes no {min(missing)}. `oblivion attach` gives a text model towers.")
+def media_processor(source: Source) -> Any:
+    """Our processor for this model, which must have one."""
     if (processor := source.processor()) is None:
         raise InputError(f"The commands read media for Muse and Qwen3-Omni models. For {source.name}, use Python.")
     return processor

@@ -1,5 +1,6 @@
 """Notes and progress bars. They go to standard error, which leaves standard output to results."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,16 +8,20 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 
+def _console() -> Console:
+    return Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")  # one rank speaks for all
+
+
 def note(text: str) -> None:
     """Tell the user something beside the result."""
-    Console(stderr=True).print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    _console().print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Show a bar, and yield the function that advances it."""
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
+    with Progress(*columns, console=_console(), redirect_stdout=False) as bars:
         task = bars.add_task(label, total=total)
         yield lambda amount: bars.advance(task, amount)
 

@@ -50,11 +50,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file that appears, or changes, all at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def require_new(out: PathLike) -> Path:
     """`out` as a path that nothing occupies."""
     path = Path(out).expanduser()
     if os.path.lexists(path):
-        raise InputError(f"{out} already exists. Choose a new folder, or remove that one.")
+        raise InputError(f"{out} already exists. Choose a new name, or remove it.")
     return path
 
 

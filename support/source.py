@@ -72,6 +72,11 @@ class Source:
         if not self.folder:
             self.revision = config_file.parent.name
 
+    @property
+    def credit(self) -> str:
+        """The name under which to publish it: a folder's is without the path to it."""
+        return self.folder.resolve().name if self.folder else self.name
+
     def find(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the checkpoint has no such file."""
         if self.folder:
@@ -140,6 +145,10 @@ class Source:
             self.open(shard)
         return shards
 
+    def weight_bytes(self) -> int:
+        """The size of the shards."""
+        return sum(self.require(shard).stat().st_size for shard in set(self.shard_of.values()))
+
     def tokenizer(self) -> Any:
         """The tokenizer, which must exist: Transformers would make up an empty one."""
         if not any(map(self.find, TOKENIZER_FILES)):
@@ -181,13 +190,18 @@ class Source:
             self._load(AutoProcessor).save_pretrained(folder)
         elif any(map(self.find, TOKENIZER_FILES)):
             self.tokenizer().save_pretrained(folder)
+        # `save_pretrained` rejects some published settings.
+        self.generation_config().to_json_file(folder / GENERATION_CONFIG_NAME)
+
+    def generation_config(self) -> GenerationConfig:
+        """The settings for `generate`."""
         if path := self.find(GENERATION_CONFIG_NAME):
             generation = GenerationConfig.from_dict(read_json(path))
         else:
             generation = GenerationConfig.from_model_config(self.config)
         if self.config.model_type == Rnj1Config.model_type and any(map(self.find, TOKENIZER_FILES)):
             _mend_rnj1(generation, self.tokenizer())
-        generation.to_json_file(folder / GENERATION_CONFIG_NAME)  # `save_pretrained` rejects some published settings
+        return generation
 
     def _load(self, auto_class: Any) -> Any:
         with blaming(self.name):

@@ -37,6 +37,13 @@ def model(request):
 
 
 @pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives the folder of one of `tiny.MODELS`, which is not to be changed."""
+    root = tmp_path_factory.mktemp("saved")
+    return lambda name: root / name if (root / name).exists() else tiny.save(name, root / name)
+
+
+@pytest.fixture(scope="session")
 def parents(tmp_path_factory):
     """A folder of small published checkpoints: sharded, multimodal, tied, and with experts stored one by one."""
     root = tmp_path_factory.mktemp("parents")

@@ -1,5 +1,6 @@
 """A stand-in for the Hub on loopback, which serves folders as repositories and records what was downloaded."""
 
+import base64
 import hashlib
 import json
 import re
@@ -8,11 +9,15 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "ab" * 20
+TOKEN = "stand-in"
 
 
 @contextmanager
 def serving(root):
-    """Yields the endpoint and the list of downloads. `org/NAME` is `root/NAME`, and `org/gated` is gated."""
+    """Yields the endpoint and the list of downloads. `org/NAME` is `root/NAME`, and `org/gated` is gated.
+
+    It takes uploads too. A repository is private if it holds the file `.private`.
+    """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -29,9 +34,16 @@ def serving(root):
             elif revision not in (None, "main", COMMIT):
                 status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
             elif api and verb != "tree":
-                body = json.dumps({"id": f"org/{repo}", "sha": COMMIT}).encode()
+                body = json.dumps(
+                    {"id": f"org/{repo}", "sha": COMMIT, "private": (root / repo / ".private").exists()}
+                ).encode()
             elif api and not filename:
-                body = b"[]"
+                files = [path.relative_to(root / repo) for path in (root / repo).rglob("[!.]*") if path.is_file()]
+                entries = [
+                    {"type": "file", "path": str(x), "size": (root / repo / x).stat().st_size, "oid": COMMIT}
+                    for x in files
+                ]
+                body = json.dumps(entries).encode()
             elif api or not (root / repo / filename).is_file():
                 status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
             else:
@@ -39,14 +51,41 @@ def serving(root):
                 headers["ETag"] = hashlib.sha256(body).hexdigest()
                 if self.command == "GET":
                     downloads.append((repo, filename))
+            self.reply(status, headers, body)
+
+        def do_POST(self):
+            lines = [json.loads(x) for x in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
+            name = lines[0]["name"] if self.path == "/api/repos/create" else [*self.path.split("/"), "", ""][4]
+            url, status = f"http://{self.headers['Host']}/org/{name}", 200
+            if self.headers["Authorization"] != f"Bearer {TOKEN}":
+                status = 401
+            elif self.path == "/api/repos/create" and (root / name).exists():
+                status = 409
+            elif self.path.endswith(("/create", "/settings")):
+                (root / name).mkdir(exist_ok=True)
+                (root / name / ".private").touch()
+                if not (lines[0].get("private") or lines[0].get("visibility") == "private"):
+                    (root / name / ".private").unlink()
+            for line in lines if status == 200 else []:
+                if line.get("key") == "file":
+                    (path := root / name / line["value"]["path"]).parent.mkdir(exist_ok=True)
+                    path.write_bytes(base64.b64decode(line["value"]["content"]))
+                elif line.get("key") == "deletedFile":
+                    (root / name / line["value"]["path"]).unlink()
+            files = [file | {"uploadMode": "regular", "shouldIgnore": False} for file in lines[0].get("files", [])]
+            body = {"url": url, "files": files, "commitUrl": f"{url}/commit/{COMMIT}", "commitOid": COMMIT}
+            self.reply(status, {}, json.dumps(body).encode())
+
+        def reply(self, status, headers, body):
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
         do_GET = do_HEAD = answer
+        do_PUT = do_POST
 
         def log_message(self, *args):
             pass

@@ -10,7 +10,7 @@ import yaml
 
 import oblivion
 from oblivion.cli.main import main
-from oblivion.running.talking import _Reply
+from oblivion.generation_speaker import Reply
 
 
 @pytest.fixture
@@ -56,12 +56,12 @@ def test_chat_remembers_earlier_turns_until_cleared(command, fused):
 
 def test_a_reply_streams_and_never_shows_its_stop_string():
     tokenizer, shown = tiny.tokenizer(), []
-    reply = _Reply(tokenizer, shown.append, stop="\n\nUser:")
+    reply = Reply(tokenizer, shown.append, ["\n\nUser:"], strip=True)
     for id in [1, *tokenizer(" One two\n\nthree\n\nUser:").input_ids]:
         reply.put(torch.tensor([id]))
     reply.end()
     assert "".join(shown) == reply.text == "One two\n\nthree"
-    assert len(shown) > 2
+    assert len(list(filter(None, shown))) > 2
 
 
 def test_inspect_draws_a_recipe_and_its_model_alike(command, recipe, fused, tmp_path):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import oblivion
 from oblivion import InputError, OblivionForCausalLM
-from oblivion.fusing import calibrate, writer
+from oblivion.fusing import writer
 from oblivion.support.files import claimed
 
 
@@ -161,6 +161,6 @@ def test_calibration_is_ridge_regression_at_tokens_that_end_together(recipe, par
         pairs += [(host[prefix], donor[prefix]) for prefix in donor if text.startswith(prefix)]
     x, y = (torch.stack(side).double() for side in zip(*pairs, strict=True))
     x = x / x.square().mean(-1, keepdim=True).sqrt()
-    penalty = (calibrate.RIDGE * len(x)) ** 0.5 * torch.eye(32)
+    penalty = (1e-3 * len(x)) ** 0.5 * torch.eye(32)
     want = torch.linalg.lstsq(torch.cat([x, penalty]), torch.cat([y, torch.zeros(32, 24)])).solution.T
     tiny.close(load_file(out / "model.safetensors")["seams.llama.input_stitch.weight"], want.float())

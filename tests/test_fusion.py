@@ -152,7 +152,7 @@ def test_generate_takes_gates(opened, host):
     mixed = opened.generate(ids, gates={"qwen": torch.tensor([0.0, 1.0]), "gemma": torch.tensor([0.0, 0.7])}, **options)
     assert torch.equal(mixed[:1], host.generate(ids[:1], **options))
     assert torch.equal(mixed[1:], opened.generate(ids[1:], **options))
-    assisted = opened.generate(ids[:1], gates=0.0, assistant_model=host, max_new_tokens=6)
+    assisted = tiny.needs_rollback(opened).generate(ids[:1], gates=0.0, assistant_model=host, max_new_tokens=6)
     assert torch.equal(assisted, host.generate(ids[:1], max_new_tokens=6))
 
 

@@ -248,6 +248,9 @@ MODELS = {
 }
 
 
+FIVE = ["flagship", "rnj1", "step3p5", "muse_spark", "qwen3_omni"]  # one of each kind
+
+
 def needs_rollback(model):
     if getattr(model, "is_recurrent", False) and not RECURRENT_ROLLBACK:
         pytest.skip("this Transformers cannot roll recurrent state back")
@@ -256,6 +259,28 @@ def needs_rollback(model):
 
 def ids(*shape, seed=0):
     return torch.randint(len(SPECIAL), 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def rank_batch(model, rank):
+    """Rank 0 has a picture if the model takes one. Rank 1 has one repeated token, so few experts."""
+    inputs = {"input_ids": ids(1, 9) if rank == 0 else torch.full((1, 3), 77)}
+    if "audio" in model.input_modalities:  # pictures and video on one rank, sound on the other
+        return omni.processor_for(model).collate([{"messages": omni.mixed_chats()[rank]}], **omni.SMALL)
+    if rank == 0 and "image" in model.input_modalities:
+        picture = (ids(3, 28, 56)).to(torch.uint8)
+        inputs = dict(glimmer_processor()(text="see <|patch|> now", images=picture, return_tensors="pt"))
+    return inputs | {"labels": inputs["input_ids"]}
+
+
+def save(name, folder):
+    """One of `MODELS` as a complete folder."""
+    model = MODELS[name]()
+    model.save_pretrained(folder)
+    takes = model.input_modalities
+    (
+        omni.processor_for(model) if "audio" in takes else glimmer_processor() if "image" in takes else tokenizer()
+    ).save_pretrained(folder)
+    return folder
 
 
 def expert_counts(model, moe, rows):

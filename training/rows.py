@@ -9,9 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
 from ..errors import InputError
+from ..generation_speaker import context_length, modalities, require_towers
 from ..layers_loss import IGNORED
 from ..processing_chat import Messages, encode, encode_text, opening, spoken_versions
-from ..running.loading import context_length, media_processor, modalities
+from ..running.loading import media_processor
 from ..support.console import progress
 from ..support.source import Source
 from .data import Document, has_media
@@ -42,11 +43,11 @@ def _text(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[int]]]:
 
 
 def make_rows(documents: list[Document], tokenizer: Any, seq_len: int) -> list[Row]:
-    """Rows of at most `seq_len` tokens. No row mixes documents, and each begins as the tokenizer begins a text."""
+    """Rows of at most `seq_len` tokens, each of one numbered `document`, and begun as the tokenizer begins a text."""
     start, rows = opening(tokenizer), []
     step = seq_len - len(start)
     with progress("Tokenising", len(documents)) as advance:
-        for document in documents:
+        for number, document in enumerate(documents):
             versions = _text(tokenizer, document) if isinstance(document, str) else _conversation(tokenizer, document)
             for ids, labels in versions:
                 skip = len(start) if ids[: len(start)] == start else 0  # a chat template has written them already
@@ -56,7 +57,7 @@ def make_rows(documents: list[Document], tokenizer: Any, seq_len: int) -> list[R
                         "labels": torch.tensor([IGNORED] * len(start) + labels[at : at + step], dtype=torch.int32),
                     }
                     if (row["labels"][1:] != IGNORED).any():
-                        rows.append(row)
+                        rows.append(row | {"document": number})
             advance(1)
     if not rows:
         raise InputError("The data has no token to predict.")
@@ -65,10 +66,16 @@ def make_rows(documents: list[Document], tokenizer: Any, seq_len: int) -> list[R
 
 def collate(rows: list[Row]) -> Row:
     """Pad on the right. A causal model never looks that way, so the batch needs no mask."""
-    return {
+    batch = {
         key: pad_sequence([row[key] for row in rows], batch_first=True, padding_value=padding).long()
         for key, padding in (("input_ids", 0), ("labels", IGNORED))
     }
+    if any("position_ids" in row for row in rows):  # packed rows, whose padding makes one more document
+        batch["position_ids"] = torch.arange(batch["labels"].shape[1]).repeat(len(rows), 1)
+        for positions, row in zip(batch["position_ids"], rows, strict=True):
+            if "position_ids" in row:
+                positions[: len(row["position_ids"])] = row["position_ids"]
+    return batch
 
 
 def prepare(documents: list[Document], source: Source, seq_len: int | None) -> tuple[list[Row], Callable]:
@@ -83,10 +90,11 @@ def prepare(documents: list[Document], source: Source, seq_len: int | None) -> t
     rows = make_rows(texts, source.tokenizer(), row_length(seq_len, source.config)) if texts else []
     if not chats:
         return rows, collate
-    processor, limit = media_processor(source, chats), seq_len or context_length(source.config)
+    require_towers(source.config, [message for chat in chats for message in chat])
+    processor, limit = media_processor(source), seq_len or context_length(source.config)
     read = partial(processor.collate, load_audio_from_video="audio" in modalities(source.config))
     with progress("Checking media", len(chats)) as advance:
-        for messages in chats:
+        for number, messages in enumerate(chats, len(texts)):
             batch = read([{"messages": messages}])
             if limit and (length := batch["input_ids"].shape[1]) > limit:
                 files = [
@@ -96,7 +104,10 @@ def prepare(documents: list[Document], source: Source, seq_len: int | None) -> t
                     if isinstance(part, dict) and "path" in part
                 ]
                 raise InputError(f"The conversation with {files[0]} has {length:,} tokens, and the limit is {limit:,}.")
-            rows.append({"messages": messages} | {key: batch[key][-1].int() for key in ("input_ids", "labels")})
+            rows.append(
+                {"messages": messages, "document": number}
+                | {key: batch[key][-1].int() for key in ("input_ids", "labels")}
+            )
             advance(1)
 
     def collate_mixed(batch: list[Row]) -> Row:
@@ -105,7 +116,7 @@ def prepare(documents: list[Document], source: Source, seq_len: int | None) -> t
         made = [{"input_ids": x, "labels": y} for x, y in zip(inputs["input_ids"], inputs["labels"], strict=True)]
         inputs.pop("attention_mask", None)
         return inputs | collate(
-            made + [{k: x.long() for k, x in row.items()} for row in batch if "messages" not in row]
+            made + [{k: row[k].long() for k in ("input_ids", "labels")} for row in batch if "messages" not in row]
         )
 
     return rows, collate_mixed

@@ -1,33 +1,43 @@
-"""`oblivion train`: fit a fusion's stitches, or a whole model, and write a complete folder."""
+"""`oblivion train`: fit a fusion's stitches, an adapter or a whole model, and write a complete folder."""
 
 import hashlib
 import json
 import random
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
-from transformers import PreTrainedModel, PrinterCallback, TrainingArguments
+from transformers import PrinterCallback, TrainingArguments
+from transformers.distributed import DistributedConfig
 
-from ..configuration_oblivion import OblivionConfig
+from ..configuration_base import VersionedConfig
 from ..configuration_omni import MuseSparkOmniConfig
 from ..errors import InputError, require_positive
-from ..running.loading import load_model
+from ..fusing.writer import READOUTS
+from ..generation_speaker import input_device
+from ..running.loading import fast_precision, load_model, quantized, uses_bfloat16
 from ..support.console import note, progress
-from ..support.files import PathLike, claimed, new_folder, read_json, require_new, require_space
+from ..support.files import PathLike, claimed, read_json, require_new, require_space
 from ..support.source import Source
+from . import ranks
+from .block_cache import cache_first_block
 from .data import has_media, read_documents
-from .rows import Row, prepare
+from .packing import keeps_documents_apart, pack
+from .rows import Row, prepare, row_length
+from .saving import save_trained
+from .trainable import TOWERS, add_lora, mark_control, reset_control, thaw, thaw_stitches
 from .trainer import LeanTrainer, Pacer, checkpoints_in
+from .whitening import Coordinates, measure
 
 RUN_FORMAT_VERSION = 1
 SETTINGS = "run.json"
-STITCH_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
-FULL_RATE = 2e-5
-STITCHES: tuple[str, ...] = ("put_stitch.",)
-TOWERS: tuple[str, ...] = ("model.vision_", "model.audio_tower.")
+FULL_RATE, LORA_RATE = 2e-5, 5e-4
+NEW_PARTS_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
+WHITENING_TOKENS = 8  # for each input of a stitch
 
 
 def train(
@@ -37,9 +47,16 @@ def train(
     *,
     tokens: int | None = None,
     seq_len: int | None = None,
-    batch_size: int = 4,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     full: bool = False,
+    lora: bool = False,
+    lora_rank: int = 16,
+    input_stitches: bool = False,
+    control: str | None = None,
+    quantize: str | None = None,
+    shard: bool = False,
+    packing: bool = True,
     activation_checkpointing: bool = False,
     save_minutes: float = 2.0,
     seed: int = 0,
@@ -54,71 +71,150 @@ def train(
         out: The folder to create.
         tokens: How many tokens to train on, repeating the data if need be. By default, one pass.
         seq_len: The most tokens in a row: by default 512, or the model's limit if that is lower.
-        batch_size: Rows in a step.
-        learning_rate: The peak rate: by default 0.5 over the host's width for stitches, and 2e-5 for a whole model.
-        full: Train all weights, even where there are stitches or attached towers.
+        batch_size: Rows in a step, on each rank. By default 4, or for stitches alone as few as hold 512 tokens.
+        learning_rate: The peak rate. By default each part gets one that suits it.
+        full: Train all weights.
+        lora: Also train LoRA on the text layers, in place of the layers themselves, and merge it into the result.
+        lora_rank: Its rank.
+        input_stitches: Train input stitches even if they are calibrated.
+        control: "no-donor" or "random-donor". Trains what a fusion must beat to show that its donors help.
+        quantize: "4bit" or "8bit". Holds the frozen layers so during the run. The result has the original ones.
+        shard: Spread the weights over the ranks with FSDP2, as a launcher's FSDP config also does.
+        packing: Put several short documents in a row, if the model keeps them apart.
         activation_checkpointing: Save memory by running each layer again in the backward pass.
         save_minutes: The time between checkpoints.
         seed: Sets the order of the rows, and dropout.
     """
     require_positive(tokens=tokens, batch_size=batch_size, learning_rate=learning_rate, save_minutes=save_minutes)
+    require_positive(lora_rank=lora_rank)
     out, documents, source = require_new(out), read_documents(data), Source(model)
-    host = getattr(source.config, "host_config", source.config)
-    attached = isinstance(host, MuseSparkOmniConfig) and not host.is_native
-    full = full or not (attached or isinstance(source.config, OblivionConfig))
-    new_parts = TOWERS if attached and any(map(has_media, documents)) else ()
-    new_parts += STITCHES if getattr(source.config, "seams", None) else ()
-    if not full and not new_parts:
-        raise InputError(
-            f"{model} has no seams to train{', and the data has no media' * attached}. Pass --full to train it all."
-        )
+    config, seed, shard = source.config, seed % 2**32, (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
+    host, seams = getattr(config, "host_config", config), [x for x in getattr(config, "seams", []) if x.gate]
+    attached, media = isinstance(host, MuseSparkOmniConfig) and not host.is_native, any(map(has_media, documents))
+    full, towers = full or not (lora or attached or host is not config), attached and media
+    if not (full or lora or towers or seams):
+        lacking = f"{model} has no seams to train{', and the data has no media' * attached}"
+        raise InputError(f"{lacking}. Pass --lora, or --full to train it all.")
+    if full and lora:
+        raise InputError("Choose one of --full and --lora.")
+    if quantize and (full or shard or control == "random-donor"):
+        raise InputError("Quantised weights cannot be trained, sharded or made random. Train stitches, or use --lora.")
+    if control:
+        mark_control(config, control)
     rows, collate = prepare(documents, source, seq_len)
+    length, run = row_length(None if media else seq_len, config), out.with_name(f"{out.name}.run")
+    batch_size = batch_size or (4 if full or lora or towers else min(4, -(-512 // length)))
+    if run.exists() and not (run / "lock").exists() and not (run / SETTINGS).exists():
+        raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
+
+    arguments = _arguments(run, config, batch_size, seed, activation_checkpointing)
+    options = quantized(quantize, spared=TOWERS if towers else ())
+    if shard:  # shards cannot change their dtype afterwards
+        options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
+        options["dtype"] = torch.float32 if full or towers else "auto"
+    elif ranks.world_size() > 1:
+        options["device_map"] = ranks.own_device()
+    loaded = load_model(source, offload=False, **options)
+    changed = reset_control(loaded, seed) if control else set()
+    weights = [name for name, weight in loaded.named_parameters() if weight.requires_grad]
+    loaded.requires_grad_(False)
+    if lora:
+        add_lora(loaded, lora_rank, seed)
+    thaw(loaded, [name for name in weights if full or (towers and any(part in name for part in TOWERS))])
+    if seams and not full:
+        thaw_stitches(loaded, input_stitches)
+    loaded.is_quantized = False  # or `Trainer` would insist that what trains is an adapter of PEFT's
+    for module in [] if full else loaded.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0  # frozen layers have nothing to regularise, and the stitches should see what they will
+        elif isinstance(module, nn.Linear):
+            module.train()  # or on a CPU bitsandbytes would repack it, for inference only
+    trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
+    require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
+
+    if packing and not media and keeps_documents_apart(loaded, rows[0]["input_ids"]):
+        rows = pack(rows, length)
     rows = _schedule(rows, tokens, seed)
-    learning_rate = learning_rate or (FULL_RATE if full else STITCH_RATE / source.config.hidden_size)
+    steps = -(-len(rows) // (batch_size * ranks.world_size()))
     settings = {
         "format_version": RUN_FORMAT_VERSION,
         "model": source.revision or str(Path(source.name).resolve()),
         "data, tokens or seq_len": _digest(rows),
         "batch_size": batch_size,
         "learning_rate": learning_rate,
-        "full": full,
+        "choice of what trains": [full, lora and lora_rank, input_stitches, control],
+        "quantize": quantize,
+        "number of ranks, or shard": [ranks.world_size(), shard],
         "seed": seed,
     }
 
-    loaded = load_model(source, offload=False)
-    dtypes = _unfreeze(loaded, full, new_parts)
-    trained_bytes = sum(weight.nbytes for weight in loaded.parameters() if weight.requires_grad)
-    require_space(out, loaded.get_memory_footprint() + 3 * trained_bytes)
-    run = out.with_name(f"{out.name}.run")
-    if run.exists() and not (run / "lock").exists() and not (run / SETTINGS).exists():
-        raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
+    def batch_of(some: list[Row]) -> Row:
+        return collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
 
-    with claimed(run):
-        checkpoint = _resume_point(run, settings)
-        arguments = TrainingArguments(
-            output_dir=str(run),
-            num_train_epochs=1,
-            train_sampling_strategy="sequential",
-            per_device_train_batch_size=batch_size,
-            learning_rate=learning_rate,
-            warmup_steps=0.05,
-            bf16=torch.cuda.is_available() and torch.bfloat16 in dtypes.values(),
-            activation_checkpointing=activation_checkpointing,
-            seed=seed % 2**32,
-            save_strategy="no",
-            logging_steps=10,
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-            remove_unused_columns=False,
-            report_to="none",
+    with ranks.on_first_rank(lambda: claimed(run)):
+        checkpoint = ranks.agreed(_resume_point(run, settings) if ranks.rank() == 0 else None)
+        stitches = _whiten(loaded, rows, batch_of, batch_size, source) if seams and not full else {}
+        if stitches and not shard:  # a rank that skipped a sharded block would leave the others waiting
+            cache_first_block(loaded, rows, run / "blocks")
+        usual = FULL_RATE if full else NEW_PARTS_RATE / config.get_text_config().hidden_size
+        rates = {name: LORA_RATE if ".lora_" in name else usual for name in trained}
+        for name, own in stitches.items():
+            trained[f"seams.{name}.output_stitch.gain"] = own.gain
+            rates |= {f"seams.{name}.output_stitch.{x}": own.default_rate(steps) for x in ("weight", "bias", "gain")}
+        rates = {name: learning_rate or rate for name, rate in rates.items()}
+        count, peaks = sum(x.numel() for x in trained.values()), sorted(set(rates.values()))
+        note(
+            f"Training {count:,} parameters for {steps:,} steps, at a rate of {' and '.join(f'{x:.2g}' for x in peaks)}."
         )
-        with progress("Training", -(-len(rows) // batch_size)) as advance:
-            trainer = LeanTrainer(loaded, arguments, collate, rows, callbacks=[Pacer(save_minutes, advance)])
+        with progress("Training", steps) as advance:
+            pacer = Pacer(save_minutes, advance)
+            trainer = LeanTrainer(loaded, arguments, batch_of, rows, callbacks=[pacer])
+            trainer.choose(trained, rates, list(stitches.values()))
             trainer.remove_callback(PrinterCallback)
             trainer.train(resume_from_checkpoint=checkpoint)
-        _save(loaded, dtypes, source, out)
+        save_trained(loaded, changed | set(trained), source, out)
+    if ranks.rank() == 0:
         shutil.rmtree(run)
     return out
+
+
+def _arguments(run: Path, config: Any, batch_size: int, seed: int, checkpointing: bool) -> TrainingArguments:
+    on_cpu, together = not torch.cuda.is_available(), ranks.world_size() > 1
+    arguments = TrainingArguments(
+        output_dir=str(run),
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        per_device_train_batch_size=batch_size,
+        warmup_steps=0.05,
+        use_cpu=on_cpu,
+        bf16=uses_bfloat16(config),
+        ddp_backend="gloo" if on_cpu and together else None,
+        ddp_find_unused_parameters=not isinstance(config, VersionedConfig),  # a stock model's towers may be idle
+        activation_checkpointing=checkpointing,
+        seed=seed,
+        save_strategy="no",
+        logging_steps=10,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        report_to="none",
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # one process spreads the layers over its GPUs, and copies none
+    return arguments
+
+
+def _whiten(model: Any, rows: list[Row], batch_of: Callable, batch_size: int, source: Source) -> dict[str, Coordinates]:
+    wanted, sample = WHITENING_TOKENS * max(seam.output_stitch.in_features for seam in model.seams.values()), []
+    for row in rows[: len({id(row) for row in rows})]:
+        if wanted > 0:
+            sample.append(row)
+            wanted -= len(row["input_ids"])
+    batches = (batch_of(sample[at : at + batch_size]) for at in range(0, len(sample), batch_size))
+    placed = (
+        {key: x.to(input_device(model)) if hasattr(x, "to") else x for key, x in batch.items()} for batch in batches
+    )
+    with fast_precision(source.config):
+        return measure(model, placed, load_file(path) if (path := source.find(READOUTS)) else {})
 
 
 def _schedule(rows: list[Row], tokens: int | None, seed: int) -> list[Row]:
@@ -141,22 +237,9 @@ def _digest(rows: list[Row]) -> str:
     return digest.hexdigest()
 
 
-def _unfreeze(model: PreTrainedModel, full: bool, parts: tuple[str, ...]) -> dict[str, torch.dtype]:
-    """Choose what trains, and hold it in fp32, where small updates survive. Returns the dtypes that it had."""
-    dtypes = {}
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(weight.requires_grad and (full or any(part in name for part in parts)))
-        if weight.requires_grad:
-            dtypes[name], weight.data = weight.dtype, weight.data.float()
-    if not full:
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0  # frozen layers have nothing to regularise, and the stitches should see what they will
-    return dtypes
-
-
 def _resume_point(run: Path, settings: dict[str, Any]) -> str | None:
     if not (checkpoints := checkpoints_in(run)):
+        shutil.rmtree(run / "blocks", ignore_errors=True)  # they may be another model's
         (run / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")  # read only once a checkpoint follows it
         return None
     saved = read_json(run / SETTINGS)
@@ -167,13 +250,3 @@ def _resume_point(run: Path, settings: dict[str, Any]) -> str | None:
         )
     note(f"Resuming from {checkpoints[-1]}.")
     return str(checkpoints[-1])
-
-
-def _save(model: PreTrainedModel, dtypes: dict[str, torch.dtype], source: Source, out: Path) -> None:
-    for name, weight in model.named_parameters():
-        weight.data = weight.data.to(dtypes.get(name, weight.dtype))
-    model.config.use_cache = getattr(source.config, "use_cache", True)  # `Trainer` turned it off
-    model.generation_config = type(model.generation_config)()  # the source's own follow, unchecked as published
-    with new_folder(out) as folder:
-        model.save_pretrained(folder, max_shard_size="5GB")
-        source.save_companions(folder)

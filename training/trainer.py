@@ -12,14 +12,17 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback, set_seed
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..errors import InputError, brief
 from ..support.files import new_folder
+from .ranks import agreed, local, on_first_rank, rank, whole
+from .whitening import Coordinates
 
-WEIGHTS = "trained.safetensors"
-OPTIMIZER = "optimizer.safetensors"
+WEIGHTS = "trained-{rank}.safetensors"
+OPTIMIZER = "optimizer-{rank}.safetensors"
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -48,19 +51,32 @@ class Pacer(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.advance(1)
-        if time.monotonic() - self.saved_at >= self.interval:
+        if agreed(time.monotonic() - self.saved_at >= self.interval):
             control.should_save, self.saved_at = True, time.monotonic()
 
 
 class LeanTrainer(Trainer):
-    """Saves the trained tensors and their optimizer state by name, and keeps the latest checkpoint alone."""
+    """Saves the trained tensors and their optimizer state by name, and keeps the latest checkpoint alone.
 
-    def _trained(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+    If the tensors are sharded, each rank saves its own parts.
+    """
+
+    def choose(self, trained: dict[str, nn.Parameter], rates: dict[str, float], stitches: list[Coordinates]) -> None:
+        """Say what trains, at which peak rates, and which stitches step in coordinates of their own."""
+        self.trained, groups = trained, defaultdict(list)
+        self.part = rank() if any(isinstance(weight, DTensor) for weight in trained.values()) else 0
+        for name, weight in trained.items():
+            groups[rates[name], type(weight)].append(weight)  # one kernel cannot serve sharded and whole tensors
+        self.optimizer = torch.optim.Adam(
+            [{"params": some, "lr": rate} for (rate, _), some in groups.items()], fused=True
+        )
+        for stitch in stitches:
+            self.optimizer.register_step_pre_hook(stitch.enter)
+            self.optimizer.register_step_post_hook(stitch.leave)
 
     def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._clip_grad_norm(*args, **kwargs)
-        if not math.isfinite(norm):
+        if not math.isfinite(whole(norm)):
             raise InputError(
                 f"Step {self.state.global_step + 1} gave a gradient that is not finite, so the run stopped before "
                 "applying it. Try a lower learning rate."
@@ -68,31 +84,37 @@ class LeanTrainer(Trainer):
         return norm
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        run, trained = Path(self.args.output_dir), self._trained()
+        run, trained = Path(self.args.output_dir), self.trained
         older = checkpoints_in(run)
         moments = {f"{name}.{kind}": x for name, w in trained.items() for kind, x in self.optimizer.state[w].items()}
-        with new_folder(run / f"checkpoint-{self.state.global_step}") as folder:
-            save_file({name: weight.detach() for name, weight in trained.items()}, folder / WEIGHTS)
-            save_file(moments, folder / OPTIMIZER)
-            self.state.save_to_json(folder / TRAINER_STATE_NAME)
-        for checkpoint in older:
+        with on_first_rank(lambda: new_folder(run / f"checkpoint-{self.state.global_step}")) as folder:
+            for file, tensors in ((WEIGHTS, trained), (OPTIMIZER, moments)) if self.part == rank() else ():
+                save_file(
+                    {name: local(x.detach()) for name, x in tensors.items()}, folder / file.format(rank=self.part)
+                )
+            if rank() == 0:
+                self.state.save_to_json(folder / TRAINER_STATE_NAME)
+        for checkpoint in older if rank() == 0 else ():
             shutil.rmtree(checkpoint)
 
     @torch.no_grad()
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        saved = _read(Path(resume_from_checkpoint) / WEIGHTS)
-        for name, weight in self._trained().items():
-            weight.copy_(saved[name])
+        saved = _read(Path(resume_from_checkpoint) / WEIGHTS.format(rank=self.part))
+        for name, weight in self.trained.items():
+            local(weight).copy_(saved[name])
 
+    @torch.no_grad()
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        slots, trained = {weight: slot for slot, weight in enumerate(weights)}, self._trained()
+        slots = {weight: slot for slot, weight in enumerate(weights)}
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in _read(Path(checkpoint) / OPTIMIZER).items():
+        for key, tensor in _read(Path(checkpoint) / OPTIMIZER.format(rank=self.part)).items():
             name, _, kind = key.rpartition(".")
-            state[slots[trained[name]]][kind] = tensor
+            weight, own = self.trained[name], state[slots[self.trained[name]]]
+            own[kind] = tensor.clone() if kind == "step" else torch.empty_like(weight)
+            local(own[kind]).copy_(tensor)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
         # The schedule is a function of the step.

@@ -5,7 +5,6 @@ import tiny
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
-from processes import run_script
 from transformers import Trainer, TrainingArguments
 
 from oblivion import layers_loss
@@ -92,7 +91,3 @@ def test_lora_trains_saves_and_merges(model, tmp_path):
     assert (want - base(ids).logits).abs().max() > 0.01
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     tiny.close(PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()(ids).logits, want, 1e-3)
-
-
-def test_two_ranks_with_different_modalities_and_experts_equal_one_process(tmp_path):
-    assert run_script("two_ranks.py", tmp_path, ranks=2).count("agreed") == 2 * len(tiny.MODELS)

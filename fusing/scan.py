@@ -1,0 +1,191 @@
+"""`oblivion scan`: score cuts by how well the donor still predicts when it is fed through a ridge stitch."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import yaml
+from torch import Tensor, nn
+
+from ..configuration_oblivion import SeamConfig
+from ..errors import InputError, require_positive
+from ..layers_block import SkippedLayer, with_stream
+from ..layers_seam import rms_norm
+from ..modeling_families import find_layers
+from ..running.loading import fast_precision, load_model, model_class
+from ..support.console import progress
+from ..support.files import PathLike, require_new, write_text
+from ..support.source import Source
+from ..training.data import read_documents
+from .alignment import Passage, read_passages, run, streams
+from .plan import Plan, on_meta, plan_fusion
+from .recipe import read_recipe
+from .ridge import Ridge, outliers_down
+from .scan_report import Cut, Scan
+from .selfcheck import self_check
+
+HOST_LAYERS, DONOR_LAYERS = 6, 10  # the most of each that are tried
+SCORED_SHARE = 16  # one passage in this many is kept from the fit, for scoring
+
+
+def scan(
+    host: PathLike,
+    donor: PathLike,
+    data: PathLike,
+    out: PathLike | None = None,
+    *,
+    budget: float | None = None,
+    tokens: int = 24_000,
+) -> Scan:
+    """Score where to join `donor` to `host`, without any gradient.
+
+    Args:
+        host: A folder or Hub id.
+        donor: Likewise.
+        data: Text of the kind that the fusion is meant for.
+        out: A new file for the best cut's recipe. The heat map is drawn beside it, with the suffix `.svg`.
+        budget: The most parameters that the seam may add. A block runs to the donor's end, or as far as this allows.
+        tokens: How many tokens to fit and score on. Their streams are held in memory.
+    """
+    require_positive(budget=budget, tokens=tokens)
+    files = [] if out is None else [require_new(out), require_new(Path(out).with_suffix(".svg"))]
+    documents = read_documents(data)
+    plan, seams = _candidates(host, donor, budget)
+    (source,) = plan.donors.values()
+    passages = read_passages(plan.host, source, documents, tokens)
+    scored, fitted = passages[::SCORED_SHARE], [x for n, x in enumerate(passages) if n % SCORED_SHARE]
+    if not fitted or not any(_shared_targets(passage)[0] for passage in scored):
+        raise InputError(f"{data} is too short to fit on one part and score on another. A few pages will do.")
+    self_check(plan)
+
+    with torch.no_grad():
+        result = _score(plan, seams, fitted, scored)
+    for file, text in zip(files, (_recipe_text(result), result.heat_map()), strict=False):
+        write_text(file, text)
+    return result
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return sorted({round(n * (count - 1) / (most - 1)) for n in range(most)})
+
+
+def _located(source: Source) -> str:
+    return str(source.folder.resolve()) if source.folder else source.name
+
+
+def _candidates(host: PathLike, donor: PathLike, budget: float | None) -> tuple[Plan, list[tuple[SeamConfig, int]]]:
+    """A plan with the whole donor, and for each entry layer the longest legal block with the parameters it adds."""
+    depth = Source(donor).config.get_text_config().num_hidden_layers
+    name = re.sub(r"[^a-z0-9]+", "_", f"from_{Path(donor).name}".lower())
+    whole = {"name": name, "donor": str(donor), "first_layer": 0, "last_layer": depth - 1, "after_layer": 0}
+    plan = plan_fusion(read_recipe({"host": str(host), "seams": [whole]}))
+    (seam,), config, width = plan.config.seams, plan.donors[name].config, plan.config.hidden_size
+    sizes = [
+        sum(x.numel() for x in layer.parameters()) for layer in find_layers(on_meta(model_class(config), config))[1]
+    ]
+    stitches, seams = width * (2 * seam.donor_config.hidden_size + width + 1), []
+    # Early entries differ most, and the first layer is left out: it expects embeddings to the last digit.
+    entries = {min(depth - 1, 1 + round(0.75 * depth * (n / (DONOR_LAYERS - 1)) ** 1.5)) for n in range(DONOR_LAYERS)}
+    for first in sorted(entries):
+        added = [stitches + size for size in itertools.accumulate(sizes[first:depth])]
+        if added := [count for count in added if budget is None or count <= budget]:
+            with suppress(ValueError):  # the block cannot stand alone
+                seams.append((replace(seam, first_layer=first, last_layer=first + len(added) - 1), added[-1]))
+    if not seams:
+        raise InputError(
+            f"No block of {donor} fits the budget. One layer takes {stitches + min(sizes):,} with stitches."
+        )
+    return plan, seams
+
+
+def _shared_targets(passage: Passage) -> tuple[list[int], list[int]]:
+    """The positions, in each vocabulary, after which both go on with the same token."""
+    pairs = list(zip(passage.host_at, passage.donor_at, strict=True))
+    both = [(a, b) for (a, b), following in itertools.pairwise(pairs) if following == (a + 1, b + 1)]
+    return [a for a, _ in both], [b for _, b in both]
+
+
+@contextmanager
+def _cut_down(donor: Any, seam: SeamConfig, entering: Tensor, exit_map: Tensor | None) -> Iterator[None]:
+    """Make the donor run only the block, on `entering`, and hand its head the result through `exit_map`."""
+
+    def enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        stream = entering[None].to(args[0] if args else kwargs["hidden_states"])
+        return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stream})
+
+    def leave(layer: nn.Module, args: tuple, output: Any) -> Any:
+        return with_stream(output, lambda x: F.linear(rms_norm(x), exit_map.to(x.device)).to(x.dtype))  # type: ignore[union-attr]
+
+    layers = find_layers(donor)[1]
+    with ExitStack() as undo:
+        for index, layer in enumerate(list(layers)):
+            if index not in seam.layers:
+                layers[index] = SkippedLayer(layer, seam.layer_outputs)
+                undo.callback(layers.__setitem__, index, layer)
+        undo.enter_context(layers[seam.first_layer].register_forward_pre_hook(enter, with_kwargs=True))
+        if exit_map is not None:
+            undo.enter_context(layers[seam.last_layer].register_forward_hook(leave))
+        yield
+
+
+def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage], scored: list[Passage]) -> Scan:
+    (source,), (whole,) = plan.donors.values(), plan.config.seams
+    host, donor, end = load_model(plan.host), load_model(source), whole.last_layer + 1
+    host_depths = [layer + 1 for layer in _spread(plan.config.num_hidden_layers, HOST_LAYERS)]
+    exits = {seam.last_layer + 1 for seam, _ in seams} - {end}
+    donor_depths = {seam.first_layer for seam, _ in seams} | exits | ({end} if exits else set())
+    targets = [(passage, *_shared_targets(passage)) for passage in scored]
+    count = sum(len(at) for _, at, _ in targets)
+
+    def read(model: Any, ids: list[int], depths: Any, at: Any = slice(None)) -> dict[int, Tensor]:
+        with fast_precision(plan.config):
+            return {depth: stream[at] for depth, stream in streams(model, ids, depths).items()}
+
+    def loss(model: Any, ids: list[int], at: list[int], following: list[int]) -> float:
+        with fast_precision(plan.config):
+            logits = run(model, ids)[at].float()
+        return F.cross_entropy(logits, torch.tensor(following).long().to(logits.device), reduction="sum").item() / count
+
+    with progress("Reading", len(fitted)) as advance:
+        samples = []
+        for x in fitted:
+            samples.append(
+                (read(host, x.host_ids, host_depths, x.host_at), read(donor, x.donor_ids, donor_depths, x.donor_at))
+            )
+            advance(1)
+    held_out = [read(host, passage.host_ids, host_depths) for passage in scored]
+
+    def solve(side: int, depth: int, donor_depth: int) -> Tensor:
+        x, y = torch.cat([pair[side][depth] for pair in samples]), torch.cat([pair[1][donor_depth] for pair in samples])
+        return Ridge(x.shape[1], y.shape[1]).add(rms_norm(x), y, outliers_down(y)).solve()
+
+    # A block that stops short is read by a linear map, as the output stitch will read it.
+    cuts, exit_maps = [], {depth: solve(1, depth, end) for depth in exits}
+    with progress("Scoring cuts", len(host_depths) * len(seams)) as advance:
+        for depth, (seam, added) in itertools.product(host_depths, seams):
+            seam.layer_outputs, stitch, total = whole.layer_outputs, solve(0, depth, seam.first_layer), 0.0
+            for (passage, host_at, donor_at), host_streams in zip(targets, held_out, strict=True):
+                entering = F.linear(rms_norm(host_streams[depth]), stitch)
+                with _cut_down(donor, seam, entering, exit_maps.get(seam.last_layer + 1)):
+                    total += loss(donor, [0] * len(entering), host_at, [passage.donor_ids[n + 1] for n in donor_at])
+            cuts.append(Cut(depth - 1, seam.first_layer, seam.last_layer, added, total))
+            advance(1)
+    return Scan(
+        host=_located(plan.host),
+        donor=_located(source),
+        name=whole.name,
+        cuts=sorted(cuts, key=lambda cut: cut.loss),
+        host_loss=sum(loss(host, x.host_ids, at, [x.host_ids[n + 1] for n in at]) for x, at, _ in targets),
+        donor_loss=sum(loss(donor, x.donor_ids, at, [x.donor_ids[n + 1] for n in at]) for x, _, at in targets),
+        tokens=count,
+    )
+
+
+def _recipe_text(result: Scan) -> str:
+    return f"# {result.verdict}\n{yaml.safe_dump(result.recipe, sort_keys=False, allow_unicode=True)}"

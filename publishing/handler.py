@@ -1,0 +1,33 @@
+"""The handler for Hugging Face Inference Endpoints. It is loaded as a top-level module, beside the checkpoint."""
+
+from functools import cache
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+
+class EndpointHandler:
+    """Call it with `{"inputs": text or messages, "parameters": {...}}`. A bad request raises `ValueError`.
+
+    generation_requests.py has the parameters and the limits.
+    """
+
+    def __init__(self, path: str = "") -> None:
+        path = str(path or ".")
+        model = AutoModelForCausalLM.from_pretrained(path, trust_remote_code=True, device_map="auto")
+
+        @cache
+        def processor() -> Any:
+            if getattr(model.config, "host_config", model.config).model_type == "muse_glimmer":
+                ours = get_class_from_dynamic_module("processing_muse_spark.MuseSparkProcessor", path)
+                return ours.from_pretrained(path, trust_remote_code=True)
+            if not hasattr(found := AutoProcessor.from_pretrained(path, trust_remote_code=True), "collate"):
+                raise ValueError("This handler reads media only for Muse and Qwen3-Omni models.")
+            return found
+
+        responder = get_class_from_dynamic_module("generation_requests.Responder", path)
+        self.respond = responder(model, AutoTokenizer.from_pretrained(path, trust_remote_code=True), processor)
+
+    def __call__(self, data: dict[str, Any]) -> list[dict[str, str]]:
+        return self.respond(data)

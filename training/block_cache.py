@@ -1,0 +1,59 @@
+"""Keeps a frozen block's outputs on disk, so that a row which comes round again does not run the block."""
+
+import hashlib
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ..layers_loss import IGNORED
+from .ranks import rank, world_size
+from .rows import Row
+
+
+def _key(ids: Tensor, labels: Tensor) -> tuple[str, int]:
+    """A row's name, and its length. Nothing after its last label matters."""
+    length = int((labels != IGNORED).nonzero().max()) + 1
+    return hashlib.sha256(torch.stack([ids, labels])[:, :length].long().cpu().numpy().tobytes()).hexdigest(), length
+
+
+def cache_first_block(model: Any, rows: list[Row], folder: Path) -> None:
+    """Cache the lowest seam's block, if nothing that feeds it trains, and if the rows that repeat fit the disk.
+
+    A stored output is always preferred to a fresh one, so a resumed run sees the same numbers as an unbroken one.
+    """
+    seam = min(model.seams.values(), key=lambda seam: seam.config.after_layer)
+    feeding = (weight for part in (model.host, seam.input_stitch, seam.block) for weight in part.parameters())
+    if not seam.config.layers or any(x.requires_grad for x in feeding) or any("messages" in row for row in rows):
+        return
+    counts = Counter(_key(row["input_ids"], row["labels"]) for row in rows)
+    repeated = {key for key, count in counts.items() if count > 1}
+    needed = 4 * seam.config.donor_config.hidden_size * sum(length for _, length in repeated) * world_size()
+    if not repeated or needed > shutil.disk_usage(folder.parent).free / 2:
+        return
+    folder.mkdir(exist_ok=True)
+    keys: list[tuple[str, int]] = []
+    read_block = seam.read_block
+
+    def note_rows(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        keys[:] = map(_key, kwargs["input_ids"], kwargs["labels"])
+
+    def read_cached(entering: Tensor, **block_inputs: Any) -> Tensor:
+        files = [folder / f"{name}-{rank()}.safetensors" for name, _ in keys]
+        fresh = None if all(file.exists() for file in files) else read_block(entering, **block_inputs)
+        outputs = []
+        for index, (key, file) in enumerate(zip(keys, files, strict=True)):
+            output = load_file(file)["output"] if file.exists() else fresh[index, : key[1]]  # type: ignore[index]
+            if key in repeated and not file.exists():
+                save_file({"output": output.contiguous()}, file.with_suffix(".partial"))
+                file.with_suffix(".partial").rename(file)
+            outputs.append(output.to(entering.device))
+        return pad_sequence([*outputs, entering[0].to(outputs[0])], batch_first=True)[:-1]
+
+    model.register_forward_pre_hook(note_rows, with_kwargs=True)
+    seam.read_block = read_cached

@@ -1,0 +1,92 @@
+"""Chooses what trains: stitches, attached towers, LoRA or everything. Also turns a fusion into a control."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, set_seed
+from transformers.pytorch_utils import Conv1D
+
+from ..configuration_oblivion import CONTROLS
+from ..errors import InputError
+from ..layers_sharding import ROUTERS
+from ..modeling_families import find_layers
+from .ranks import whole
+
+TOWERS = ("model.vision_", "model.audio_tower.")
+
+
+def mark_control(config: PreTrainedConfig, control: str) -> None:
+    """Make `config` describe a control. One with no donor then loads without its blocks."""
+    if control not in CONTROLS:
+        raise InputError(f"control must be {' or '.join(CONTROLS)}, not {control!r}.")
+    if not getattr(config, "seams", None) or any(seam.control for seam in config.seams):
+        raise InputError("A control is made from a fusion that has its donors.")
+    for seam in config.seams:
+        seam.control = control
+
+
+@torch.no_grad()
+def reset_control(model: Any, seed: int) -> set[str]:
+    """Clear the output stitches, and initialise any blocks as for pre-training. Returns the tensors' names."""
+    set_seed(seed)
+    for seam in model.seams.values():
+        seam.output_stitch.weight.zero_()
+        seam.output_stitch.bias.zero_()
+        for part in (*seam.block.modules(), *seam.block.parameters()):
+            part._is_hf_initialized = False
+        if seam.config.layers:
+            seam.block.initialize_weights()
+    return {f"seams.{name}" for name in model.seams.state_dict()}
+
+
+def thaw_stitches(model: Any, calibrated_too: bool) -> None:
+    """Train the stitches, in fp32, where small updates survive, and whole on every rank."""
+    for seam in model.seams.values():
+        thawed = ["output_stitch"] + ["input_stitch"] * (calibrated_too or not seam.config.calibrated)
+        for name in thawed if seam.config.gate else []:
+            old = getattr(seam, name)
+            new = nn.Linear(old.in_features, old.out_features, old.bias is not None, device="meta")
+            new.load_state_dict({key: whole(x).float() for key, x in old.state_dict().items()}, assign=True)
+            # Under FSDP the old module keeps its shards. Otherwise it may carry hooks that move its inputs.
+            setattr(seam, name, new if hasattr(old.weight, "full_tensor") else _refilled(old, new))
+
+
+def _refilled(old: nn.Module, new: nn.Module) -> nn.Module:
+    for key, weight in new.named_parameters():
+        setattr(old, key, weight)
+    return old
+
+
+def thaw(model: nn.Module, names: list[str]) -> None:
+    """Train these weights, in fp32."""
+    for name in names:
+        weight = model.get_parameter(name).requires_grad_()
+        if weight.dtype != torch.float32:
+            weight.data = weight.data.float()
+
+
+def lora_targets(model: Any) -> list[str]:
+    """The linear maps in the text layers of host and blocks, but no router, routed expert or draft layer."""
+    inside = set()
+    for stack in (getattr(model, "host", model), *(seam.block for seam in getattr(model, "seams", {}).values())):
+        inside |= set(find_layers(stack)[1][: stack.config.get_text_config().num_hidden_layers].modules())
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in inside and isinstance(module, nn.Linear | Conv1D) and not set(name.split(".")[2:]) & set(ROUTERS)
+    ]
+
+
+def add_lora(model: Any, rank: int, seed: int) -> None:
+    """Give `lora_targets` adapters that train."""
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError:
+        raise InputError("LoRA needs the `lora` extra, or `pip install peft`.") from None
+    set_seed(seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT finds that out for each layer, and says so
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=lora_targets(model)), model)
+    thaw(model, [name for name, _ in model.named_parameters() if ".lora_" in name])

@@ -1,0 +1,100 @@
+"""Adam for output stitches, in coordinates in which it learns far more from each token.
+
+A stitch's inputs are strongly correlated, and a few are huge. Adam therefore steps in centred, whitened coordinates,
+and along the seam's readout, and each step is mapped back: the model always holds plain stitches.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers_loss import IGNORED
+
+# Full whitening (0.5) fits noise along the weakest directions.
+POWER = 0.25
+DAMPING = 0.02  # relative to the mean variance
+TRAVEL = 0.7  # how far a run's noise may move the stream, relative to its usual spread
+
+
+class _Moments:
+    def __init__(self) -> None:
+        self.count = 0
+        self.total: Any = 0.0
+        self.products: Any = 0.0
+        self.spreads: list[Tensor] = []
+
+    def add_features(self, x: Tensor) -> None:
+        x = x.double()
+        self.count, self.total, self.products = self.count + len(x), self.total + x.sum(0), self.products + x.T @ x
+
+
+class Coordinates:
+    """Of one output stitch. `gain` is the step along the readout, and like the others is spent as soon as taken."""
+
+    def __init__(self, stitch: nn.Linear, moments: _Moments, readout: Tensor | None) -> None:
+        self.stitch, self.spread = stitch, torch.stack(moments.spreads).mean().item()
+        mean = moments.total / moments.count
+        covariance = moments.products / moments.count - mean.outer(mean)
+        variances, axes = torch.linalg.eigh(covariance)
+        variances = variances.clamp_min(1e-12)
+        scales = (variances + DAMPING * variances.mean()) ** -POWER
+        scales /= (variances * scales**2).mean().sqrt()
+        self.mean, self.whiten = mean.float(), ((axes * scales) @ axes.T).float()
+
+        self.readout = torch.zeros_like(stitch.weight)
+        if readout is not None:
+            self.readout[:, : readout.shape[1]] = readout
+            variance = ((self.readout @ covariance.float()) * self.readout).sum(1).mean()
+            self.readout *= 0.5 * (stitch.in_features / variance.clamp_min(1e-20)).sqrt()
+        self.gain = nn.Parameter(stitch.weight.new_zeros(()))
+
+    def default_rate(self, steps: int) -> float:
+        """Adam's noise adds up over steps and inputs as in a random walk."""
+        return TRAVEL * self.spread / (self.stitch.in_features * max(steps, 100)) ** 0.5
+
+    @torch.no_grad()
+    def enter(self, *hook_args: Any) -> None:
+        """Turn the gradients into these coordinates, and leave the optimizer zeros to step from."""
+        weight: Any = self.stitch.weight
+        bias: Any = self.stitch.bias
+        centred = weight.grad - bias.grad.outer(self.mean)
+        self.gain.grad, self.before = (centred * self.readout).sum(), (weight.clone(), bias.clone())
+        weight.grad.copy_(centred @ self.whiten)
+        for parameter in (weight, bias, self.gain):
+            parameter.zero_()
+
+    @torch.no_grad()
+    def leave(self, *hook_args: Any) -> None:
+        """Map the step back, and add it to the stitch."""
+        weight, bias = self.stitch.weight, self.stitch.bias
+        step = weight @ self.whiten + self.gain * self.readout
+        weight.copy_(self.before[0] + step)
+        bias.copy_(self.before[1] + 10 * bias - step @ self.mean)  # one number has a whole row's work to do
+
+
+@torch.no_grad()
+def measure(model: Any, batches: Iterable[dict[str, Any]], readouts: dict[str, Tensor]) -> dict[str, Coordinates]:
+    """The coordinates for each seam whose gate is open, from the tokens of these batches that have a target."""
+    moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate}
+
+    def see_stream(own: _Moments, seam: nn.Module, args: tuple) -> None:
+        own.spreads.append(args[0][counted.to(args[0].device)].float().std(0, correction=0).median())
+
+    def see_features(own: _Moments, stitch: nn.Module, args: tuple) -> None:
+        own.add_features(args[0][counted.to(args[0].device)])
+
+    with ExitStack() as hooks:
+        for name, own in moments.items():
+            hooks.enter_context(model.seams[name].register_forward_pre_hook(partial(see_stream, own)))
+            hooks.enter_context(model.seams[name].output_stitch.register_forward_pre_hook(partial(see_features, own)))
+        for batch in batches:
+            counted = batch.pop("labels").roll(-1, dims=1) != IGNORED
+            model(**batch, logits_to_keep=1)
+    with torch.autocast("cpu", enabled=False):
+        return {
+            name: Coordinates(model.seams[name].output_stitch, x, readouts.get(name)) for name, x in moments.items()
+        }
