@@ -43,13 +43,13 @@ def _text(value: Any, what: str) -> str:
 
 
 def _data(part: dict[str, Any], kind: str) -> bytes:
-    given = next((part[key] for key in (part["type"], "url", "base64", "data", "path") if key in part), None)
+    given: Any = next((part[key] for key in (part["type"], "url", "base64", "data", "path") if key in part), None)
     given = given.get("url", given.get("data")) if isinstance(given, dict) else given
     problem = f"Send the {kind} as base64 or as a data: URI. Paths and URLs are never opened."
     _require(isinstance(given, str | bytes) and given and "path" not in part, problem)
-    _require(len(given) <= 1.4 * MAX_MEDIA_BYTES, f"Media is limited to {MAX_MEDIA_BYTES:,} bytes.")  # type: ignore[arg-type]
+    _require(len(given) <= 1.4 * MAX_MEDIA_BYTES, f"Media is limited to {MAX_MEDIA_BYTES:,} bytes.")
     if not isinstance(given, str):
-        return given  # type: ignore[return-value]
+        return given
     try:
         return base64.b64decode(
             "".join((given.partition(",")[2] if given.startswith("data:") else given).split()), validate=True
@@ -89,7 +89,7 @@ def read_prompt(given: Any) -> str | Messages:
 
 
 def _is_number(value: Any, kind: type = float) -> bool:
-    return type(value) is int or (type(value) is kind and math.isfinite(value))
+    return type(value) is int or (kind is float and type(value) is float and math.isfinite(value))
 
 
 def read_parameters(given: Any, seams: list[str]) -> dict[str, Any]:
@@ -114,8 +114,8 @@ def read_parameters(given: Any, seams: list[str]) -> dict[str, Any]:
             )
         elif name == "gates" and seams:
             gates = value if isinstance(value, dict) else dict.fromkeys(seams, value)
-            known = all(seam in seams and _is_number(gate) and abs(gate) <= 10 for seam, gate in gates.items())
-            _require(known, f"gates should be a number from -10 to 10, or have such numbers for some of {seams}.")
+            valid = all(seam in seams and _is_number(gate) and abs(gate) <= 10 for seam, gate in gates.items())
+            _require(valid, f"gates should be a number from -10 to 10, or have such numbers for some of {seams}.")
         else:
             known = [*RANGES, *SWITCHES, "stop", *["gates"] * bool(seams)]
             _require(name in SWITCHES, f"The parameter {name!r:.40} is unknown. These are known: {', '.join(known)}.")

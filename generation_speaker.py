@@ -46,7 +46,8 @@ class Prompter:
 
     def __call__(self, prompt: str | Messages, **template_options: Any) -> dict[str, Tensor]:
         """One row: a text to go on with, or a conversation up to where the assistant speaks."""
-        media, options = {}, template_options | {"add_generation_prompt": True}
+        options: dict[str, Any] = template_options | {"add_generation_prompt": True}
+        media = {}
         if not prompt:
             raise InputError("The prompt is empty.")
         if isinstance(prompt, str):

@@ -76,7 +76,7 @@ def fit_plan_to_heads(model: nn.Module, plan: dict[str, str], ranks: int) -> dic
     for path, attention in model.named_modules():
         if plan.get(f"{path}.k_proj") not in ("colwise", "unit_colwise") or not hasattr(attention, "head_dim"):
             continue
-        divides = attention.k_proj.out_features % (attention.head_dim * ranks) == 0  # type: ignore[union-attr,operator]
+        divides = attention.k_proj.out_features % (attention.head_dim * ranks) == 0
         for name, part in attention.named_children():
             style, weights = (
                 plan.pop(f"{path}.{name}", ""),

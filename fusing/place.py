@@ -1,4 +1,4 @@
-"""`oblivion place`: renumber experts so that expert parallelism, which deals them out in runs, loads the ranks evenly."""
+"""`oblivion place`: renumber experts so that expert parallelism, which deals them out in runs, is balanced."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

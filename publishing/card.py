@@ -155,5 +155,5 @@ def _license(name: str, revision: str | None) -> str | None:
 def _parents(config: Any) -> list[Parent]:
     named = [("host", getattr(config, "host", None), getattr(config, "revision", None))]
     named += [(f"seam {seam.name}", seam.donor, seam.revision) for seam in getattr(config, "seams", [])]
-    named += [("base", *parent) for parent in getattr(config, "parents", {}).items()]
+    named += [("base", name, revision) for name, revision in getattr(config, "parents", {}).items()]
     return [Parent(role, name, revision, _license(name, revision)) for role, name, revision in named if name]

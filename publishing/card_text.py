@@ -99,7 +99,7 @@ def card_text(
     if scores is None:
         parts.append("None were measured.")
     else:
-        caveat = " A seam's share is what the loss gains when its gate closes. Only a control shows how much of that is the donor's."
+        caveat = " A share is how much the loss rises with that gate closed. Only a control shows the donor's part."
         parts += [
             f"`oblivion eval` on {_code(scores[0])}, in nats per token.{caveat * bool(seams)}",
             _block(describe(scores[1])),

@@ -19,12 +19,13 @@ class EndpointHandler:
 
         @cache
         def processor() -> Any:
+            saved = AutoProcessor.from_pretrained(path, trust_remote_code=True)
             if getattr(model.config, "host_config", model.config).model_type == "muse_glimmer":
                 ours = get_class_from_dynamic_module("processing_muse_spark.MuseSparkProcessor", path)
-                return ours.from_pretrained(path, trust_remote_code=True)
-            if not hasattr(found := AutoProcessor.from_pretrained(path, trust_remote_code=True), "collate"):
+                return ours(saved.image_processor, saved.video_processor, saved.tokenizer, None, saved.chat_template)
+            if not hasattr(saved, "collate"):
                 raise ValueError("This handler reads media only for Muse and Qwen3-Omni models.")
-            return found
+            return saved
 
         responder = get_class_from_dynamic_module("generation_requests.Responder", path)
         self.respond = responder(model, AutoTokenizer.from_pretrained(path, trust_remote_code=True), processor)

@@ -88,13 +88,13 @@ def build_page(speaker: Speaker, title: str) -> gr.Blocks:
     ) -> Iterator[list]:
         typed, files = (asked["text"], asked["files"]) if kinds else (asked, [])
         gates = {seam.name: float(value) for seam, value in zip(seams, values, strict=True)}
-        shown = [{"role": "user", "content": x} for x in [*({"path": file} for file in files), typed] if x]
+        shown = [{"role": "user", "content": x} for x in [*({"path": file} for file in files), escape(typed)] if x]
         replies, seed, shades = [""] * len(sides), int(torch.randint(2**31, ())), ""
 
-        def chats() -> list[list]:
+        def chats() -> list[list]:  # Gradio shows HTML even with Markdown off
             turns = [*past, (None, shown, replies)]
             return [
-                [x for _, q, a in turns for x in [*q, {"role": "assistant", "content": a[n]}]]
+                [x for _, q, a in turns for x in [*q, {"role": "assistant", "content": escape(a[n])}]]
                 for n in range(len(sides))
             ]
 
@@ -102,7 +102,8 @@ def build_page(speaker: Speaker, title: str) -> gr.Blocks:
             if not shown:
                 raise InputError("Type something first.")
             question = _question(typed, files)
-            for side, options in enumerate([{"gates": 0.0}, {"gates": gates}] if seams else [{}]):
+            settings: list[dict[str, Any]] = [{"gates": 0.0}, {"gates": gates}] if seams else [{}]
+            for side, options in enumerate(settings):
                 earlier = [x for q, _, a in past for x in (q, {"role": "assistant", "content": a[side]})]
                 prompt = read_prompt([*earlier, question] if as_chat or files else typed)
                 torch.manual_seed(seed)  # both sides draw the same numbers
@@ -119,7 +120,10 @@ def build_page(speaker: Speaker, title: str) -> gr.Blocks:
     with gr.Blocks(title="Oblivion", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
         gr.HTML(f"<h2>{escape(title)}</h2>")
         with gr.Row():
-            chatbots = [gr.Chatbot(label=side, height=300, render_markdown=False, buttons=[]) for side in sides]
+            chatbots = [
+                gr.Chatbot(label=side, height=300, render_markdown=False, latex_delimiters=[], buttons=[])
+                for side in sides
+            ]
         shades, past = gr.HTML(), gr.State([])
         common: dict[str, Any] = {"show_label": False, "placeholder": "Ask, or begin a text", "elem_id": "prompt"}
         box: Any = (

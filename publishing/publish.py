@@ -6,7 +6,8 @@ import torch
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import InputError, blaming, brief
 from ..generation_speaker import input_device
@@ -44,11 +45,8 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
         present = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         names = list(filter_repo_objects(present, ignore_patterns=LEFT_OUT))
         stale = set(filter_repo_objects(hub.list_repo_files(url.repo_id), allow_patterns=REPLACED)) - set(names)
-        changes = [
-            *(CommitOperationAdd(name, folder / name) for name in names),
-            *map(CommitOperationDelete, sorted(stale)),
-        ]
-        hub.create_commit(url.repo_id, changes, commit_message="Upload the model")
+        added, removed = [CommitOperationAdd(x, folder / x) for x in names], map(CommitOperationDelete, sorted(stale))
+        hub.create_commit(url.repo_id, [*added, *removed], commit_message="Upload the model")
         if public:
             hub.update_repo_settings(url.repo_id, private=False)
     except HfHubHTTPError as error:
@@ -64,13 +62,9 @@ def _require_loading(folder: Path) -> None:
     source.tokenizer()
     try:
         with spilling() as spill:
-            options = {
-                "trust_remote_code": True,
-                "use_safetensors": True,
-                "device_map": "auto",
-                "offload_folder": spill,
-            }
-            model = AutoModelForCausalLM.from_pretrained(folder, **options)
+            # Not through the Auto class, which would prefer code that this process has loaded before.
+            own = get_class_from_dynamic_module(source.fields["auto_map"]["AutoModelForCausalLM"], folder)
+            model = own.from_pretrained(folder, use_safetensors=True, device_map="auto", offload_folder=spill)
             ids = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("Hello", return_tensors="pt").input_ids
             finite = model(ids.to(input_device(model))).logits.isfinite().all()
     except Exception as error:

@@ -1,6 +1,7 @@
 """Where a model's parts would lie on given GPUs, and whether running and training it fit. From shapes alone."""
 
 import itertools
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,6 @@ from transformers.integrations.accelerate import get_balanced_memory, infer_auto
 from ..errors import InputError
 from ..layers_loss import PIECE
 from ..modeling_families import find_layers
-from ..support.console import size
 from ..training.trainable import lora_targets
 
 RESERVED = 2e9  # of each card, for CUDA itself and for fragmentation
@@ -36,9 +36,9 @@ class Fit:
             lines.append(
                 f"  {f'GPU {device}' if isinstance(device, int) else device:<7}{' to '.join([first, *rest[-1:]])}"
             )
-        lines += ["", f"Estimated peak on a card of {size(self.card_bytes)}:"]
+        lines += ["", f"Estimated peak on a card of {self.card_bytes / 2**30:g} GiB:"]
         for work, needed in self.needs.items():
-            lines.append(f"  {work:<32}{size(needed):>11}   {'fits' if self.fits[work] else 'does not fit'}")
+            lines.append(f"  {work:<32}{needed / 2**30:>8,.1f} GiB   {'fits' if self.fits[work] else 'does not fit'}")
         return "\n".join(lines)
 
 
@@ -81,12 +81,20 @@ def _bytes(module: nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
 
 
+def _place(model: Any, memory: dict) -> dict[str, Any]:
+    whole, logger = model._no_split_modules, logging.getLogger("accelerate.utils.modeling")
+    was_disabled, logger.disabled = logger.disabled, True  # it would say that these cards are not here
+    try:
+        return dict(infer_auto_device_map(model, get_balanced_memory(model, memory | {"cpu": 2**60}, whole), whole))
+    finally:
+        logger.disabled = was_disabled
+
+
 def fit(model: Any, gpus: str, tokens: int, cache_bytes: int) -> Fit:
     """For one row of `tokens` tokens on each rank. On several cards, training is taken to be sharded with FSDP."""
     cards, card = read_gpus(gpus)
     usable, weights, whole = card - min(RESERVED, card / 4), _bytes(model), model._no_split_modules
-    memory = get_balanced_memory(model, dict.fromkeys(range(cards), int(usable)) | {"cpu": 2**60}, whole)
-    placement = dict(infer_auto_device_map(model, memory, whole))
+    placement = _place(model, dict.fromkeys(range(cards), int(usable)))
     held = dict.fromkeys(range(cards), 0)
     for name, weight in model.named_parameters():
         device = next(device for part, device in placement.items() if f"{name}.".startswith(f"{part}." * bool(part)))

@@ -83,7 +83,7 @@ def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, A
 
 
 def uses_bfloat16(config: PreTrainedConfig) -> bool:
-    """Whether fitting multiplies in bf16: for a bf16 model on a GPU, and for a wide one on a CPU that has it built in."""
+    """Whether fitting multiplies in bf16: for a bf16 model on a GPU, or a wide one on a CPU that has bf16."""
     if torch.cuda.is_available():
         return config.dtype == torch.bfloat16
     return fast_paths_on() and config.get_text_config().hidden_size >= 512 and torch.cpu._is_avx512_bf16_supported()

@@ -173,6 +173,7 @@ def test_eval_gives_each_seams_share_its_cap_and_an_interval(texts, tmp_path):
     assert [seam["capped"] for seam in result["seams"].values()] == [1, 0]
     for name, seam in result["seams"].items():
         rise = losses(**{name: 0.0}) - losses()
-        assert seam["share"] == pytest.approx(share := (rise @ counts / counts.sum()).item(), abs=1e-5)
+        share = (rise @ counts / counts.sum()).item()
+        assert seam["share"] == pytest.approx(share, abs=1e-5)
         error = ((rise - share) * counts).norm().item() / counts.sum().item()  # of a ratio of sums
         assert seam["share_interval"] == pytest.approx([share - 1.96 * error, share + 1.96 * error], abs=0.3 * error)

@@ -9,6 +9,7 @@ from oblivion import InputError
 from oblivion.fusing.plan import plan_fusion
 from oblivion.fusing.recipe import read_recipe
 from oblivion.fusing.selfcheck import self_check
+from oblivion.generation_rollback import RECURRENT_ROLLBACK
 
 SIZES = tiny.TOKENS | {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 
@@ -36,6 +37,8 @@ def check(folder, host, donor, first=1, last=2):
     ids=lambda value: getattr(value, "model_type", ""),
 )
 def test_a_family_serves_as_host_and_donor_with_no_adapter(config, head, tmp_path):
+    if config.model_type == "mamba2" and not RECURRENT_ROLLBACK:
+        pytest.skip("in this Transformers, Mamba2 hands its layers no keyword arguments")
     assert check(tmp_path, config, config).head == head
 
 
@@ -68,6 +71,7 @@ def test_a_block_that_is_silently_wrong_outside_its_model_is_caught(tmp_path, mo
         check(tmp_path, tiny.llama(), tf.OlmoConfig(**SIZES))
 
 
+@pytest.mark.skipif(not RECURRENT_ROLLBACK, reason="this Transformers cannot share the keys of a sliding layer")
 def test_a_cut_through_shared_keys_names_a_range_that_works(tmp_path):
     donor = tiny.gemma(num_kv_shared_layers=3)
     with pytest.raises(InputError, match="nearest legal range is 1-4"):

@@ -98,7 +98,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(fused, corpus, tmp
         return compute(trainer, *args, **kwargs) * (torch.nan if trainer.state.global_step == 3 else 1)
 
     monkeypatch.setattr(tf.Trainer, "compute_loss", spoilt)
-    with pytest.raises(InputError, match="Step 4 .* not finite"):
+    with pytest.raises(InputError, match=r"Step 4 .* not finite"):
         oblivion.train(fused, corpus, tmp_path / "out", tokens=2000, seq_len=64, save_minutes=1e-9)
     (checkpoint,) = checkpoints_in(tmp_path / "out.run")
     assert json.loads((checkpoint / "trainer_state.json").read_text())["global_step"] == 3

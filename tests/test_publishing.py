@@ -43,7 +43,10 @@ def folder(saved, tmp_path):
 
 
 def test_a_card_holds_the_models_own_outputs_and_results_and_its_snippet_runs(folder, corpus, monkeypatch, capsys):
-    card, model = ModelCard.load(oblivion.card(folder, data=corpus, max_new_tokens=6)), tiny.attention_only()
+    card, model = (
+        ModelCard.load(oblivion.card(folder, data=corpus, max_new_tokens=6)),
+        tiny.readable(tiny.attention_only()),
+    )
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
     assert "custom_code" in card.data.tags
     for example in card.data.widget:
@@ -104,7 +107,7 @@ def test_the_handler_takes_media_as_data_and_in_no_other_way(name, saved, tmp_pa
 
 def test_a_request_sets_gates_stops_and_seeds():
     respond, ids = (
-        Responder(model := tiny.attention_only(), tiny.tokenizer(), None),
+        Responder(model := tiny.readable(tiny.attention_only()), tiny.tokenizer(), None),
         tiny.tokenizer()("Hello").input_ids,
     )
 

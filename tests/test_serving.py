@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,12 +27,9 @@ def asking(content):
     return [{"role": "user", "content": content}]
 
 
-@pytest.fixture(scope="module")
-def folder(saved, tmp_path_factory):
-    """The small flagship, which never stops by itself."""
-    folder = shutil.copytree(saved("flagship"), tmp_path_factory.mktemp("served") / "endless")
-    (folder / "generation_config.json").write_text('{"eos_token_id": 9999, "pad_token_id": 0}')
-    return folder
+@pytest.fixture
+def folder(saved):
+    return saved("flagship")
 
 
 def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_up(folder, tmp_path):
@@ -56,9 +52,11 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
             assert list(pool.map(lambda x: ask(x).choices[0].message.content, questions)) == alone
             together = list(pool.map(lambda n: streamed(questions[n], temperature=1, seed=n), range(8)))
         assert together == [streamed(x, temperature=1, seed=n) for n, x in enumerate(questions)]
-        assert alone[0].startswith(streamed(questions[0]))  # a stream holds back half a character
-        continued = client.completions.create(model=folder.name, prompt="Once", max_tokens=8).choices[0].text
-        assert continued == speaker.reply("Once", max_new_tokens=8).text
+        assert streamed(questions[0]) == alone[0]
+        continued = client.post(
+            "/completions", body={"model": folder.name, "prompt": "Once", "max_tokens": 8}, cast_to=object
+        )
+        assert continued["choices"][0]["text"] == speaker.reply("Once", max_new_tokens=8).text
 
         def picture(url):
             return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
@@ -126,7 +124,7 @@ def test_a_space_runs_by_itself_and_its_page_works_in_a_browser(folder, tmp_path
         host, fusion = answers(1)
         want = oblivion.generate(folder, typed, images=[PICTURE], max_new_tokens=12)
         assert host != fusion
-        assert re.findall(r"\w", fusion) == re.findall(r"\w", want)
+        assert fusion.strip() == want
         assert page.locator("#shades span").count() == 2 * 12
         assert page.locator("#bold").count() == 0 and page.get_by_text(typed).count() == 2
 

@@ -272,14 +272,22 @@ def rank_batch(model, rank):
     return inputs | {"labels": inputs["input_ids"]}
 
 
+def readable(model):
+    """Make it generate printable ASCII only, so that different replies are different texts."""
+    model.generation_config.suppress_tokens = [*range(len(SPECIAL)), *range(len(SPECIAL) + 94, VOCAB)]
+    return model
+
+
 def save(name, folder):
     """One of `MODELS` as a complete folder."""
-    model = MODELS[name]()
-    model.save_pretrained(folder)
-    takes = model.input_modalities
-    (
-        omni.processor_for(model) if "audio" in takes else glimmer_processor() if "image" in takes else tokenizer()
-    ).save_pretrained(folder)
+    model, companion = readable(MODELS[name]()), tokenizer()
+    if "audio" in model.input_modalities:
+        companion = omni.processor_for(model)
+    elif "image" in model.input_modalities:
+        companion = glimmer_processor()
+        companion.chat_template = omni.muse_processor().chat_template
+    for part in (model, companion):
+        part.save_pretrained(folder)
     return folder
 
 

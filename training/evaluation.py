@@ -44,7 +44,8 @@ def eval(model: PathLike, data: PathLike, *, seq_len: int | None = None, batch_s
             hooks.enter_context(seam.output_stitch.register_forward_hook(partial(scorer.see_update, name)))
         losses = scorer.losses("Scoring")
     loss, interval = scorer.per_token(losses)
-    result = {"loss": loss, "loss_interval": interval, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+    result: dict[str, Any] = {"loss": loss, "loss_interval": interval}
+    result["perplexity"] = math.inf if loss > 700 else math.exp(loss)
     if hasattr(scorer.model, "seams"):
         host = scorer.losses("Scoring the host", gates=0.0)
         result |= {"host_loss": scorer.per_token(host)[0], "seams": {}}

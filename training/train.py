@@ -162,9 +162,9 @@ def train(
             trained[f"seams.{name}.output_stitch.gain"] = own.gain
             rates |= {f"seams.{name}.output_stitch.{x}": own.default_rate(steps) for x in ("weight", "bias", "gain")}
         rates = {name: learning_rate or rate for name, rate in rates.items()}
-        count, peaks = sum(x.numel() for x in trained.values()), sorted(set(rates.values()))
+        peaks = " and ".join(f"{rate:.2g}" for rate in sorted(set(rates.values())))
         note(
-            f"Training {count:,} parameters for {steps:,} steps, at a rate of {' and '.join(f'{x:.2g}' for x in peaks)}."
+            f"Training {sum(map(torch.numel, trained.values())):,} parameters for {steps:,} steps at a rate of {peaks}."
         )
         with progress("Training", steps) as advance:
             pacer = Pacer(save_minutes, advance)

@@ -1,3 +1,4 @@
+import omni
 import pytest
 import tiny
 import torch
@@ -23,3 +24,28 @@ def test_the_commands_use_the_gpu(recipe, corpus, tmp_path):
     assert scores["loss"] < scores["host_loss"] - 0.3
     assert oblivion.generate(trained, "the", max_new_tokens=8)
     assert torch.cuda.max_memory_allocated() > before
+    (tmp_path / "longer.txt").write_text(corpus.read_text() * 4)
+    assert oblivion.scan(recipe["host"], recipe["seams"][0]["donor"], tmp_path / "longer.txt").cuts
+
+
+@torch.no_grad()
+def test_a_model_split_between_the_gpu_and_the_cpu_equals_the_cpu(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    memory = {0: model.get_memory_footprint() * 3 // 4, "cpu": "1GB"}
+    split = type(model).from_pretrained(tmp_path, device_map="auto", max_memory=memory)
+    assert set(split.hf_device_map.values()) == {0, "cpu"}
+    inputs = {"input_ids": tiny.ids(2, 9)}
+    if "image" in model.input_modalities:
+        processor = omni.processor_for(model) if "audio" in model.input_modalities else tiny.glimmer_processor()
+        inputs = processor(text=f"see {processor.image_token} now", images=omni.pixels(56, 84), return_tensors="pt")
+    placed = {name: x.cuda() for name, x in inputs.items()}
+    tiny.close(split(**placed).logits.cpu(), model(**inputs).logits, 5e-3)
+    assert torch.equal(split.generate(**placed, max_new_tokens=9).cpu(), model.generate(**inputs, max_new_tokens=9))
+
+
+@pytest.mark.parametrize("options", [{"lora": True}, {"quantize": "4bit"}, {"quantize": "8bit", "lora": True}], ids=str)
+def test_lora_and_quantised_runs_learn(options, parents, corpus, tmp_path):
+    recipe = {"host": parents / "llama", "seams": [tiny.seam("a", parents / "mixtral", 1, 2, 1)], "dtype": "bfloat16"}
+    fused = oblivion.fuse(recipe, tmp_path / "fused")
+    trained = oblivion.train(fused, corpus, tmp_path / "trained", tokens=4000, seq_len=64, **options)
+    assert oblivion.eval(trained, corpus)["loss"] < oblivion.eval(fused, corpus)["loss"] - 0.3
