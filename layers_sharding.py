@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, TensorParallelLayer
 
-SHARED_BY_HEADS = "oblivion_shared_by_heads"
+SHARED = "oblivion_shared"
 ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -25,21 +25,21 @@ def _summed(group: Any, grad: Tensor) -> Tensor:
     return grad
 
 
-class _SharedByHeads(TensorParallelLayer):
-    """A weight that each rank applies to its own heads. Stock's style would sum accumulated gradients twice."""
+class _Shared(TensorParallelLayer):
+    """A weight that each rank applies to its own heads or experts. Stock's style sums accumulated gradients twice."""
 
     def install_forward(self, module: nn.Module, mesh: Any, **options: Any) -> nn.Module:
         def watch(module: nn.Module, args: tuple) -> None:
             for weight in module.parameters():  # looked up now, as loading replaces them
-                if weight.requires_grad and not vars(weight).get("summed_over_heads"):
+                if weight.requires_grad and not vars(weight).get("summed_over_ranks"):
                     weight.register_hook(partial(_summed, mesh.get_group()))
-                    vars(weight)["summed_over_heads"] = True
+                    vars(weight)["summed_over_ranks"] = True
 
         module.register_forward_pre_hook(watch)
         return module
 
 
-ALL_PARALLEL_STYLES.register(SHARED_BY_HEADS, _SharedByHeads())
+ALL_PARALLEL_STYLES.register(SHARED, _Shared())
 
 
 def _pattern(name: str) -> str:
@@ -64,6 +64,7 @@ def complete_plans(model: Any, whole: list[nn.Module]) -> None:
         for path, stack in modules.items():
             if path and isinstance(stack, PreTrainedModel) and path.endswith(".block"):
                 plan |= {f"{_pattern(path)}.{name}": style for name, style in getattr(stack, kind).items()}
+        plan = {name: SHARED if style == "replicated_with_grad_allreduce" else style for name, style in plan.items()}
         setattr(model, kind, {name: style for name, style in plan.items() if name in present})
     spared = {part for module in whole for part in module.modules()}
     layers = (name for name, x in modules.items() if type(x).__name__ in model._no_split_modules and x not in spared)
@@ -87,9 +88,9 @@ def fit_plan_to_heads(model: nn.Module, plan: dict[str, str], ranks: int) -> dic
                 plan |= dict.fromkeys(
                     [*weights, f"{path}.{name}"], style.removeprefix("unit_") if divides else gathered
                 )
-            elif style in ("", "replicated_with_grad_allreduce"):
+            elif style in ("", SHARED):
                 plan = {key: value for key, value in plan.items() if key not in weights}
-                plan |= {f"{path}.{name}": SHARED_BY_HEADS} if divides and weights else {}
+                plan |= {f"{path}.{name}": SHARED} if divides and weights else {}
             else:
                 plan[f"{path}.{name}"] = style
     return plan

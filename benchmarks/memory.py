@@ -66,20 +66,15 @@ def quantized():
     release()
     torch.cuda.set_per_process_memory_fraction(44 * 2**30 / torch.cuda.mem_get_info()[1])
     thaw_stitches(model, calibrated_too=True)
-    for tokens in (4096, 16_384):
-        compare("flagship", model, "training stitches over 4 bits", tokens, partial(two_steps, model))
+    compare("flagship", model, "training stitches over 4 bits", 4096, partial(two_steps, model))
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def lora():
-    for name, model_class, config in (
-        ("RNJ-1", oblivion.Rnj1ForCausalLM, shapes.rnj1_5()),
-        ("Step-3.5, 5 layers", oblivion.Step3p5ForCausalLM, shapes.step3p5(5)),
-    ):
-        model = build(model_class, config)
-        compare(name, model, "inference", 32_768, partial(model.generate, max_new_tokens=2))
-        add_lora(model, rank=16, seed=0)
-        compare(name, model, "training LoRA", 16_384, partial(two_steps, model))
+    model = build(oblivion.Rnj1ForCausalLM, shapes.rnj1_5())
+    compare("RNJ-1", model, "inference", 32_768, partial(model.generate, max_new_tokens=2))
+    add_lora(model, rank=16, seed=0)
+    compare("RNJ-1", model, "training LoRA", 16_384, partial(two_steps, model))
 
 
 if __name__ == "__main__":

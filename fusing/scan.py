@@ -18,13 +18,15 @@ from ..errors import InputError, require_positive
 from ..layers_block import SkippedLayer, with_stream
 from ..layers_seam import rms_norm
 from ..modeling_families import find_layers
-from ..running.loading import fast_precision, load_model, model_class
+from ..running.loading import fast_precision, load_model, model_class, widened
 from ..support.console import progress
 from ..support.files import PathLike, require_new, write_text
 from ..support.source import Source
 from ..training.data import read_documents
 from .alignment import Passage, read_passages, run, streams
+from .carry import measure_carry
 from .plan import Plan, on_meta, plan_fusion
+from .readout import solve_readout
 from .recipe import read_recipe
 from .ridge import Ridge, outliers_down
 from .scan_report import Cut, Scan
@@ -136,7 +138,7 @@ def _cut_down(donor: Any, seam: SeamConfig, entering: Tensor, exit_map: Tensor |
 
 def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage], scored: list[Passage]) -> Scan:
     (source,), (whole,) = plan.donors.values(), plan.config.seams
-    host, donor, end = load_model(plan.host), load_model(source), whole.last_layer + 1
+    (host, donor), end = (load_model(x, **widened(x)) for x in (plan.host, source)), whole.last_layer + 1
     host_depths = [layer + 1 for layer in _spread(plan.config.num_hidden_layers, HOST_LAYERS)]
     exits = {seam.last_layer + 1 for seam, _ in seams} - {end}
     donor_depths = {seam.first_layer for seam, _ in seams} | exits | ({end} if exits else set())
@@ -166,7 +168,7 @@ def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage
         return Ridge(x.shape[1], y.shape[1]).add(rms_norm(x), y, outliers_down(y)).solve()
 
     # A block that stops short is read by a linear map, as the output stitch will read it.
-    cuts, exit_maps = [], {depth: solve(1, depth, end) for depth in exits}
+    scores, exit_maps = [], {depth: solve(1, depth, end) for depth in exits}
     with progress("Scoring cuts", len(host_depths) * len(seams)) as advance:
         for depth, (seam, added) in itertools.product(host_depths, seams):
             seam.layer_outputs, stitch, total = whole.layer_outputs, solve(0, depth, seam.first_layer), 0.0
@@ -174,14 +176,26 @@ def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage
                 entering = F.linear(rms_norm(host_streams[depth]), stitch)
                 with _cut_down(donor, seam, entering, exit_maps.get(seam.last_layer + 1)):
                     total += loss(donor, [0] * len(entering), host_at, [passage.donor_ids[n + 1] for n in donor_at])
-            cuts.append(Cut(depth - 1, seam.first_layer, seam.last_layer, added, total))
+            scores.append((depth - 1, seam.first_layer, seam.last_layer, added, total))
             advance(1)
+
+    def host_loss(passage: Passage) -> float:
+        at = _shared_targets(passage)[0]
+        return loss(host, passage.host_ids, at, [passage.host_ids[n + 1] for n in at])
+
+    layers = [depth - 1 for depth in host_depths]
+    readout = solve_readout((host, donor), (plan.host.tokenizer(), source.tokenizer()), fitted)
+    gains = {} if readout is None else measure_carry(host, donor, readout, scored, layers, host_loss)
+    most, alone = max(gains.values(), default=0.0), sum(map(host_loss, scored))
+    carry = {layer: gains[layer] / most if most else 1.0 for layer in layers}
+    cuts = [Cut(*cut, promise=carry[cut[0]] * max(alone - cut[-1], 0.0)) for cut in scores]
     return Scan(
         host=_located(plan.host),
         donor=_located(source),
         name=whole.name,
-        cuts=sorted(cuts, key=lambda cut: cut.loss),
-        host_loss=sum(loss(host, x.host_ids, at, [x.host_ids[n + 1] for n in at]) for x, at, _ in targets),
+        cuts=sorted(cuts, key=lambda cut: (-cut.promise, cut.loss)),
+        carry=carry,
+        host_loss=alone,
         donor_loss=sum(loss(donor, x.donor_ids, at, [x.donor_ids[n + 1] for n in at]) for x, _, at in targets),
         tokens=count,
     )

@@ -9,23 +9,31 @@ CELL = 56, 30  # of the heat map, in pixels
 
 @dataclass(frozen=True)
 class Cut:
-    """A place for a seam, the `parameters` that it adds, and the donor's `loss` through it in nats per token."""
+    """A place for a seam, the `parameters` that it adds, and the donor's `loss` through it in nats per token.
+
+    Cuts rank by `promise`: how far that loss is below the host's, times the carry of the host's layer.
+    """
 
     after_layer: int
     first_layer: int
     last_layer: int
     parameters: int
     loss: float
+    promise: float
 
 
 @dataclass(frozen=True)
 class Scan:
-    """Printing one gives the table. `cuts` come best first. All losses are over the same held-out `tokens`."""
+    """Printing one gives the table. `cuts` come best first. All losses are over the same held-out `tokens`.
+
+    `carry` says how much of a donor's advice gets from each host layer to the head, as a fraction of the most.
+    """
 
     host: str
     donor: str
     name: str
     cuts: list[Cut]
+    carry: dict[int, float]
     host_loss: float
     donor_loss: float
     tokens: int
@@ -33,7 +41,7 @@ class Scan:
     @property
     def promising(self) -> bool:
         """Whether the donor still beats the host through some cut."""
-        return self.cuts[0].loss < self.host_loss
+        return self.cuts[0].promise > 0
 
     @property
     def verdict(self) -> str:
@@ -49,22 +57,21 @@ class Scan:
         return {"host": self.host, "seams": [seam]}
 
     def _grid(self) -> tuple[list[str], dict[int, list[tuple[float, float]]]]:
-        """The blocks, and for each host layer their losses, each with a heat from 0 (the host's) to 1 (the best)."""
+        """The blocks, and for each host layer their losses, each with its promise as a fraction of the best."""
         rows: dict[int, list[tuple[float, float]]] = {}
         cuts = sorted(self.cuts, key=lambda cut: (cut.after_layer, cut.first_layer))
         for cut in cuts:
-            gain = self.host_loss - cut.loss
-            heat = gain / (self.host_loss - self.cuts[0].loss) if gain > 0 else 0.0
+            heat = cut.promise and cut.promise / self.cuts[0].promise
             rows.setdefault(cut.after_layer, []).append((cut.loss, heat))
         return list(dict.fromkeys(f"{cut.first_layer}-{cut.last_layer}" for cut in cuts)), rows
 
     def __str__(self) -> str:
         (blocks, rows), best = self._grid(), self.cuts[0]
-        lines = ["The donor's loss, by host layer (down) and block (across). Shaded cuts beat the host.", ""]
-        lines.append("   " + "".join(f"{block:>6}  " for block in blocks))
+        lines = ["The donor's loss, by host layer (down) and block (across). Darker cuts promise more.", ""]
+        lines.append("    carry" + "".join(f"{block:>6}  " for block in blocks))
         for layer, cells in rows.items():
             lines.append(
-                f"{layer:>3}" + "".join(f"{loss:>6.2f}{SHADES[int(-(-4 * heat // 1))] * 2}" for loss, heat in cells)
+                f"{layer:>3}{self.carry[layer]:>6.0%}" + "".join(f"{loss:>6.2f}{SHADES[int(-(-4 * heat // 1))] * 2}" for loss, heat in cells)
             )
         return "\n".join(
             [
@@ -86,7 +93,7 @@ class Scan:
 
         columns = max(len(blocks), 7) + 1
         parts = [
-            label(columns / 2 - 0.5, 0, f"Loss by host layer and donor block. The host alone: {self.host_loss:.2f}")
+            label(columns / 2 - 0.5, 0, f"The donor's loss, shaded by promise. The host alone: {self.host_loss:.2f}")
         ]
         parts += [label(column, 1, block) for column, block in enumerate(blocks, 1)]
         for row, (layer, cells) in enumerate(rows.items(), 2):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.model_manager import ModelLoader, ModelManager
@@ -103,6 +104,11 @@ class _Completion(_Checked, CompletionHandler):
         )
 
 
+def _refusal(message: object, status: int) -> JSONResponse:
+    """In the form from which OpenAI's clients read the message."""
+    return JSONResponse({"error": {"message": str(message), "type": "invalid_request_error"}}, status)
+
+
 class _Sized:
     """Refuses a body by its stated length, before any of it is read."""
 
@@ -111,7 +117,7 @@ class _Sized:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         too_long = scope.get("method") == "POST" and float(Headers(scope=scope).get("content-length", "inf")) > MAX_BODY
-        refusal = JSONResponse({"detail": f"A request needs a Content-Length of at most {MAX_BODY:,}."}, 413)
+        refusal = _refusal(f"A request needs a Content-Length of at most {MAX_BODY:,}.", 413)
         await (refusal if too_long else self.app)(scope, receive, send)
 
 
@@ -128,4 +134,6 @@ def build(name: str, source: Source) -> Any:
     application = build_server(manager, chat, completion, None, None, None)
     application.router.routes = [route for route in application.routes if route.path in ROUTES]
     application.add_middleware(_Sized)
+    application.add_exception_handler(ValueError, lambda request, error: _refusal(error, 400))
+    application.add_exception_handler(HTTPException, lambda request, error: _refusal(error.detail, error.status_code))
     return application

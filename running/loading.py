@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from accelerate.utils import get_max_memory
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from ..configuration_oblivion import OblivionConfig
@@ -80,6 +81,17 @@ def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, A
         llm_int8_skip_modules=[f".*{name}" for name in ("lm_head", *spared)] if spared else None,
     )
     return {"quantization_config": config}
+
+
+def widened(source: Source) -> dict[str, Any]:
+    """The options for `load_model` that suit long inputs: fp32, memory allowing, on a CPU that only emulates bf16.
+
+    Such a CPU multiplies fp32 matrices some eight times as fast.
+    """
+    if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported():
+        return {}
+    source.fetch_weights()
+    return {"dtype": torch.float32} if 6 * source.weight_bytes() < get_max_memory()["cpu"] else {}
 
 
 def uses_bfloat16(config: PreTrainedConfig) -> bool:

@@ -68,7 +68,7 @@ def test_placed_experts_compute_the_same_and_load_the_ranks_evenly(name, saved, 
     (tmp_path / "text.txt").write_text(text := "aaab abba " * 6)
     before = load_model(Source(saved(name)))
     after = load_model(Source(oblivion.place(saved(name), tmp_path / "out", ranks=2, data=tmp_path / "text.txt")))
-    ids = torch.tensor([*tiny.tokenizer()(text).input_ids, 2])
+    ids = torch.tensor([*(tokenizer := Source(saved(name)).tokenizer())(text).input_ids, tokenizer.eos_token_id])
     tiny.close(after(ids[None]).logits, before(ids[None]).logits)
 
     def busiest(model):

@@ -19,7 +19,7 @@ from ..configuration_omni import MuseSparkOmniConfig
 from ..errors import InputError, require_positive
 from ..fusing.writer import READOUTS
 from ..generation_speaker import input_device
-from ..running.loading import fast_precision, load_model, quantized, uses_bfloat16
+from ..running.loading import fast_precision, load_model, quantized, uses_bfloat16, widened
 from ..support.console import note, progress
 from ..support.files import PathLike, claimed, read_json, require_new, require_space
 from ..support.source import Source
@@ -108,7 +108,7 @@ def train(
         raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
 
     arguments = _arguments(run, config, batch_size, seed, activation_checkpointing)
-    options = quantized(quantize, spared=TOWERS if towers else ())
+    options = widened(source) | quantized(quantize, spared=TOWERS if towers else ())
     if shard:  # shards cannot change their dtype afterwards
         options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
         options["dtype"] = torch.float32 if full or towers else "auto"

@@ -29,6 +29,11 @@ OPTIONS = {
 IDS = torch.arange(30, 44)[None]
 
 
+def without_balancing(trainer, step):
+    logged = trainer.state.log_history[step]
+    return logged["loss"] - trainer.router_aux_loss_coef * logged.get("aux_loss", 0)
+
+
 def sft(folder, model, tokenizer):
     """LoRA, with any stitches trained beside it."""
     stitches = ["input_stitch", "output_stitch"] if hasattr(model, "seams") else None
@@ -42,7 +47,7 @@ def sft(folder, model, tokenizer):
     )
     trainer.train()
     first = model(IDS, labels=IDS).loss.item()
-    assert abs(trainer.state.log_history[0]["loss"] - first) < 1e-3
+    assert abs(without_balancing(trainer, 0) - first) < 1e-3
     trained = trainer.model.eval()(input_ids=IDS, labels=IDS)
     assert trained.loss < first - 0.01
     trainer.model.save_pretrained("adapter", save_embedding_layers=False)
@@ -61,7 +66,7 @@ def dpo(folder, model, tokenizer):
     trainer.train()
     first, second = trainer.state.log_history[:2]
     assert abs(first["logps/chosen"] - log_likelihood(model, tokenizer, "Which?", " This one.</s>")) < 1e-2
-    assert second["loss"] < first["loss"] - 0.01 and abs(first["loss"] - math.log(2)) < 1e-3
+    assert second["loss"] < first["loss"] - 0.01 and abs(without_balancing(trainer, 0) - math.log(2)) < 1e-3
 
 
 def quantized(folder, model, tokenizer):
