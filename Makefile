@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+LOWEST := $(shell sed -n 's/^ *"transformers>=\(.*\)",/\1/p' pyproject.toml)
+ON_LOWEST := tests/equalities tests/models $(addprefix tests/test_,adopt.py attach.py cli.py fusion.py)
 
 .PHONY: demo test lint
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+test: lint .lowest/installed
+	$(PYTEST)
+	PYTHONPATH=$(CURDIR)/.lowest $(PYTEST) $(ON_LOWEST)
 
 # mypy needs the package under its import name, whatever the clone is called.
 lint: .venv/installed-dev
@@ -26,3 +30,8 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ .venv/installed
+
+# The lowest supported Transformers, which shadows the newest when it is on the path.
+.lowest/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q --upgrade --no-deps --target .lowest 'transformers==$(LOWEST).0'
+	touch $@

@@ -71,7 +71,8 @@ class Scan:
         lines.append("    carry" + "".join(f"{block:>6}  " for block in blocks))
         for layer, cells in rows.items():
             lines.append(
-                f"{layer:>3}{self.carry[layer]:>6.0%}" + "".join(f"{loss:>6.2f}{SHADES[int(-(-4 * heat // 1))] * 2}" for loss, heat in cells)
+                f"{layer:>3}{self.carry[layer]:>6.0%}"
+                + "".join(f"{loss:>6.2f}{SHADES[int(-(-4 * heat // 1))] * 2}" for loss, heat in cells)
             )
         return "\n".join(
             [

@@ -124,7 +124,9 @@ class Source:
             return shard_of
         if not self.find(SAFE_WEIGHTS_NAME):
             hint = "Pickled weights (.bin) are never loaded."
-            if self.fields.get("model_type") == OblivionConfig.model_type:
+            if self.folder and any(self.folder.glob("shard-*.safetensors")):
+                hint = "It has only the parts that ranks saved. Load it with `from_pretrained`, and save it again."
+            elif self.fields.get("model_type") == OblivionConfig.model_type:
                 hint = "Make them with `oblivion fuse RECIPE OUT`."
             raise InputError(f"{self.name} has no safetensors weights. {hint}")
         with self.open(SAFE_WEIGHTS_NAME) as shard:

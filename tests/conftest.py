@@ -1,5 +1,7 @@
+import io
 import logging
 import os
+import sys
 import tempfile
 
 # Set before Transformers is imported: remote code is cached by folder name, and tests reuse names.
@@ -15,6 +17,7 @@ import pytest  # noqa: E402
 import tiny  # noqa: E402
 
 import oblivion  # noqa: E402
+from oblivion.cli.main import main  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +72,18 @@ def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "corpus.txt"
     path.write_text("".join(f"the {n} thin things in the tin make {n * n}\n" for n in range(40)))
     return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def command(*arguments, typed="", status=0):
+        monkeypatch.setattr(sys, "argv", ["oblivion", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        output = capsys.readouterr()
+        assert exit.value.code == status, output.err
+        return output.err if status else output.out
+
+    return command

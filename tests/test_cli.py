@@ -1,31 +1,12 @@
-import io
 import json
-import sys
 
-import pytest
 import tiny
 import torch
 import transformers as tf
 import yaml
 
 import oblivion
-from oblivion.cli.main import main
 from oblivion.generation_speaker import Reply
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments, typed="", status=0):
-        monkeypatch.setattr(sys, "argv", ["oblivion", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main()
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
-        return output.err if status else output.out
-
-    return command
 
 
 def greedy(folder, ids, new):

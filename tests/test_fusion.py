@@ -5,7 +5,6 @@ import copy
 import pytest
 import tiny
 import torch
-import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, StaticCache
 
 import oblivion
@@ -246,11 +245,7 @@ def test_chosen_hidden_states_are_captured_alone():
 
 
 def test_glimmers_dflash_assistant_leaves_greedy_output_unchanged():
-    sizes = tiny.HEADS | {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 8, "block_size": 4, "mask_token_id": 3}
-    config = transformers.MuseGlimmerAssistantConfig(
-        **sizes, bos_token_id=1, eos_token_id=2, pad_token_id=0, target_layer_ids=[1, 2]
-    )
-    assistant, drafts = tiny.scramble(transformers.AutoModel.from_config(config)), []
+    assistant, drafts = tiny.dflash(), []
     assistant.register_forward_hook(lambda *_: drafts.append(1))
     model, ids, options = (
         tiny.flagship(),

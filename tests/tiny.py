@@ -251,6 +251,13 @@ MODELS = {
 FIVE = ["flagship", "rnj1", "step3p5", "muse_spark", "qwen3_omni"]  # one of each kind
 
 
+def dflash():
+    """A drafter for `flagship`."""
+    sizes = HEADS | {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 8, "block_size": 4, "mask_token_id": 3}
+    ends = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    return scramble(tf.AutoModel.from_config(tf.MuseGlimmerAssistantConfig(**sizes, **ends, target_layer_ids=[1, 2])))
+
+
 def needs_rollback(model):
     if getattr(model, "is_recurrent", False) and not RECURRENT_ROLLBACK:
         pytest.skip("this Transformers cannot roll recurrent state back")

@@ -1,8 +1,5 @@
 """`oblivion train`: fit a fusion's stitches, an adapter or a whole model, and write a complete folder."""
 
-import hashlib
-import json
-import random
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,31 +7,28 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
-from transformers import PrinterCallback, TrainingArguments
+from transformers import PrinterCallback
 from transformers.distributed import DistributedConfig
 
-from ..configuration_base import VersionedConfig
 from ..configuration_omni import MuseSparkOmniConfig
 from ..errors import InputError, require_positive
 from ..fusing.writer import READOUTS
 from ..generation_speaker import input_device
-from ..running.loading import fast_precision, load_model, quantized, uses_bfloat16, widened
+from ..running.loading import fast_precision, load_model, quantized, widened
 from ..support.console import note, progress
-from ..support.files import PathLike, claimed, read_json, require_new, require_space
+from ..support.files import PathLike, claimed, require_new, require_space
 from ..support.source import Source
 from . import ranks
 from .block_cache import cache_first_block
 from .data import has_media, read_documents
 from .packing import keeps_documents_apart, pack
+from .resuming import fingerprint, resume_point, run_folder, schedule
 from .rows import Row, prepare, row_length
 from .saving import save_trained
-from .trainable import TOWERS, add_lora, mark_control, reset_control, thaw, thaw_stitches
-from .trainer import LeanTrainer, Pacer, checkpoints_in
+from .trainable import TOWERS, add_lora, mark_control, reset_control, settle_frozen, thaw, thaw_stitches
+from .trainer import LeanTrainer, Pacer, arguments_for
 from .whitening import Coordinates, measure
 
-RUN_FORMAT_VERSION = 1
-SETTINGS = "run.json"
 FULL_RATE, LORA_RATE = 2e-5, 5e-4
 NEW_PARTS_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
 WHITENING_TOKENS = 8  # for each input of a stitch
@@ -102,12 +96,10 @@ def train(
     if control:
         mark_control(config, control)
     rows, collate = prepare(documents, source, seq_len)
-    length, run = row_length(None if media else seq_len, config), out.with_name(f"{out.name}.run")
+    length, run = row_length(None if media else seq_len, config), run_folder(out)
     batch_size = batch_size or (4 if full or lora or towers else min(4, -(-512 // length)))
-    if run.exists() and not (run / "lock").exists() and not (run / SETTINGS).exists():
-        raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
 
-    arguments = _arguments(run, config, batch_size, seed, activation_checkpointing)
+    arguments = arguments_for(run, config, batch_size, seed, activation_checkpointing)
     options = widened(source) | quantized(quantize, spared=TOWERS if towers else ())
     if shard:  # shards cannot change their dtype afterwards
         options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
@@ -123,23 +115,18 @@ def train(
     thaw(loaded, [name for name in weights if full or (towers and any(part in name for part in TOWERS))])
     if seams and not full:
         thaw_stitches(loaded, input_stitches)
-    loaded.is_quantized = False  # or `Trainer` would insist that what trains is an adapter of PEFT's
-    for module in [] if full else loaded.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0  # frozen layers have nothing to regularise, and the stitches should see what they will
-        elif isinstance(module, nn.Linear):
-            module.train()  # or on a CPU bitsandbytes would repack it, for inference only
+    if not full:
+        settle_frozen(loaded)
     trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
     require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
 
     if packing and not media and keeps_documents_apart(loaded, rows[0]["input_ids"]):
         rows = pack(rows, length)
-    rows = _schedule(rows, tokens, seed)
+    rows = schedule(rows, tokens, seed)
     steps = -(-len(rows) // (batch_size * ranks.world_size()))
     settings = {
-        "format_version": RUN_FORMAT_VERSION,
         "model": source.revision or str(Path(source.name).resolve()),
-        "data, tokens or seq_len": _digest(rows),
+        "data, tokens or seq_len": fingerprint(rows),
         "batch_size": batch_size,
         "learning_rate": learning_rate,
         "choice of what trains": [full, lora and lora_rank, input_stitches, control],
@@ -152,7 +139,7 @@ def train(
         return collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
 
     with ranks.on_first_rank(lambda: claimed(run)):
-        checkpoint = ranks.agreed(_resume_point(run, settings) if ranks.rank() == 0 else None)
+        checkpoint = ranks.agreed(resume_point(run, settings) if ranks.rank() == 0 else None)
         stitches = _whiten(loaded, rows, batch_of, batch_size, source) if seams and not full else {}
         if stitches and not shard:  # a rank that skipped a sharded block would leave the others waiting
             cache_first_block(loaded, rows, run / "blocks")
@@ -178,31 +165,6 @@ def train(
     return out
 
 
-def _arguments(run: Path, config: Any, batch_size: int, seed: int, checkpointing: bool) -> TrainingArguments:
-    on_cpu, together = not torch.cuda.is_available(), ranks.world_size() > 1
-    arguments = TrainingArguments(
-        output_dir=str(run),
-        num_train_epochs=1,
-        train_sampling_strategy="sequential",
-        per_device_train_batch_size=batch_size,
-        warmup_steps=0.05,
-        use_cpu=on_cpu,
-        bf16=uses_bfloat16(config),
-        ddp_backend="gloo" if on_cpu and together else None,
-        ddp_find_unused_parameters=not isinstance(config, VersionedConfig),  # a stock model's towers may be idle
-        activation_checkpointing=checkpointing,
-        seed=seed,
-        save_strategy="no",
-        logging_steps=10,
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        remove_unused_columns=False,
-        report_to="none",
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # one process spreads the layers over its GPUs, and copies none
-    return arguments
-
-
 def _whiten(model: Any, rows: list[Row], batch_of: Callable, batch_size: int, source: Source) -> dict[str, Coordinates]:
     wanted, sample = WHITENING_TOKENS * max(seam.output_stitch.in_features for seam in model.seams.values()), []
     for row in rows[: len({id(row) for row in rows})]:
@@ -215,38 +177,3 @@ def _whiten(model: Any, rows: list[Row], batch_of: Callable, batch_size: int, so
     )
     with fast_precision(source.config):
         return measure(model, placed, load_file(path) if (path := source.find(READOUTS)) else {})
-
-
-def _schedule(rows: list[Row], tokens: int | None, seed: int) -> list[Row]:
-    """The rows in the order of training: shuffled passes over the data, until they add up to `tokens`."""
-    shuffler, order = random.Random(seed), []
-    left = tokens or sum(len(row["input_ids"]) for row in rows)
-    while left > 0:
-        for row in shuffler.sample(rows, len(rows)):
-            if left > 0:
-                order.append(row)
-                left -= len(row["input_ids"])
-    return order
-
-
-def _digest(rows: list[Row]) -> str:
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(json.dumps(row.get("messages")).encode())
-        digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _resume_point(run: Path, settings: dict[str, Any]) -> str | None:
-    if not (checkpoints := checkpoints_in(run)):
-        shutil.rmtree(run / "blocks", ignore_errors=True)  # they may be another model's
-        (run / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")  # read only once a checkpoint follows it
-        return None
-    saved = read_json(run / SETTINGS)
-    if changed := [key for key in settings if saved.get(key) != settings[key]]:
-        raise InputError(
-            f"{run} holds an unfinished run with a different {'; '.join(changed)}. Repeat its command to resume it, "
-            "or remove that folder."
-        )
-    note(f"Resuming from {checkpoints[-1]}.")
-    return str(checkpoints[-1])

@@ -67,6 +67,16 @@ def thaw(model: nn.Module, names: list[str]) -> None:
             weight.data = weight.data.float()
 
 
+def settle_frozen(model: Any) -> None:
+    """Prepare the layers that do not train, which may be quantised, to pass gradients to those that do."""
+    model.is_quantized = False  # or `Trainer` would insist that what trains is an adapter of PEFT's
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0  # frozen layers have nothing to regularise, and the stitches should see what they will
+        elif isinstance(module, nn.Linear):
+            module.train()  # or on a CPU bitsandbytes would repack it, for inference only
+
+
 def lora_targets(model: Any) -> list[str]:
     """The linear maps in the text layers of host and blocks, but no router, routed expert or draft layer."""
     inside = set()

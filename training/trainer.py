@@ -13,12 +13,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import Trainer, TrainerCallback, set_seed
+from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ..configuration_base import VersionedConfig
 from ..errors import InputError, brief
+from ..running.loading import uses_bfloat16
 from ..support.files import new_folder
-from .ranks import agreed, local, on_first_rank, rank, whole
+from .ranks import agreed, local, on_first_rank, rank, whole, world_size
 from .whitening import Coordinates
 
 WEIGHTS = "trained-{rank}.safetensors"
@@ -35,6 +37,32 @@ def _read(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged ({brief(error)}). Remove {path.parent} to start again.") from None
+
+
+def arguments_for(run: Path, config: Any, batch_size: int, seed: int, checkpointing: bool) -> TrainingArguments:
+    """One pass over the rows as they come. `Pacer` decides when to save."""
+    on_cpu, together = not torch.cuda.is_available(), world_size() > 1
+    arguments = TrainingArguments(
+        output_dir=str(run),
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        per_device_train_batch_size=batch_size,
+        warmup_steps=0.05,
+        use_cpu=on_cpu,
+        bf16=uses_bfloat16(config),
+        ddp_backend="gloo" if on_cpu and together else None,
+        ddp_find_unused_parameters=not isinstance(config, VersionedConfig),  # a stock model's towers may be idle
+        activation_checkpointing=checkpointing,
+        seed=seed,
+        save_strategy="no",
+        logging_steps=10,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        report_to="none",
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # one process spreads the layers over its GPUs, and copies none
+    return arguments
 
 
 class Pacer(TrainerCallback):

@@ -1,0 +1,146 @@
+"""The manual's examples, run as they are printed, on small models."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import omni
+import peft
+import pytest
+import tiny
+import torch
+import transformers as tf
+import typer
+import yaml
+from processes import OBLIVION, ROOT, free_port, listening, run
+
+import oblivion
+from oblivion.cli.main import app
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PROGRAMS = {"accelerate": "accelerate.commands.accelerate_cli", "torchrun": "torch.distributed.run"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+
+
+def lines(page):
+    text = "".join(blocks(page, "sh")).replace("\\\n", "")
+    return [shlex.split(line, comments=True) for line in text.splitlines()]
+
+
+def execute(page, **names):
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A working directory with the data that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    for name, numbers in (("train", range(16)), ("held_out", range(16, 19))):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": f"{n} is a number"}) + "\n" for n in numbers))
+    return tmp_path
+
+
+def loss(folder):
+    return oblivion.eval(folder, "held_out.jsonl")["loss"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for program, *words in lines(page):
+        if program == "oblivion":
+            typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
+
+
+def test_the_fine_tuning_guide(here, saved, command, capsys, monkeypatch):
+    from lm_eval.__main__ import cli_evaluate
+
+    shutil.copytree(saved("flagship"), "model")
+    *ours, harness = lines("fine_tuning.md")
+    for line in ours:
+        command(*line[1:])
+    execute("fine_tuning.md")
+    assert max(map(loss, ("tuned", "small", "merged"))) < loss("model")
+    Path("tasks").mkdir()
+    Path("tasks/mine.yaml").write_text(*blocks("fine_tuning.md", "yaml"))
+    monkeypatch.setattr(sys, "argv", [*harness, "--device", "cpu"])
+    cli_evaluate()
+    assert re.search(r"\|mine.*bits_per_byte.*\d\.\d", capsys.readouterr().out)
+
+
+def test_the_sharding_guide(here, saved, command):
+    shutil.copytree(saved("step3p5"), "model")
+    shutil.copytree(ROOT / "launch", "launch")
+    loading, script = blocks("sharding.md", "python")
+    exec(loading)
+    Path("train.py").write_text(script)
+    for program, *words in lines("sharding.md"):
+        if program == "oblivion":
+            command(*words)
+        else:
+            words[1:1] = ["--main_process_port", free_port()] if program == "accelerate" else ["--local-addr=127.0.0.1"]
+            settings = {"ACCELERATE_USE_CPU": "true", "HF_DATASETS_CACHE": str(here / "datasets")}
+            run(sys.executable, "-m", PROGRAMS[program], *words, **settings)
+    tiny.tokenizer().save_pretrained("sharded")
+    with pytest.raises(oblivion.InputError, match="parts that ranks saved"):
+        loss("sharded")
+    for part in (tf.AutoModelForCausalLM.from_pretrained("sharded", trust_remote_code=True), tiny.tokenizer()):
+        part.save_pretrained("whole")
+    assert max(loss("tuned"), loss("whole")) < loss("model")
+    assert loss("placed") == pytest.approx(loss("model"), abs=1e-5)
+
+
+def test_the_publishing_guide(here, saved, command, capsys, monkeypatch):
+    shutil.copytree(saved("rnj1"), "model")
+    handling, asking = blocks("publishing.md", "python")
+    command(*lines("publishing.md")[0][1:])
+    monkeypatch.chdir("model")
+    monkeypatch.syspath_prepend(here / "model")
+    exec(handling)
+    del sys.modules["handler"]
+    with listening(*OBLIVION, "serve", "model", "--port", port := free_port(), port=port, cwd=here):
+        capsys.readouterr()
+        exec(asking.replace("8000", str(port)))
+    assert capsys.readouterr().out.strip() == command("chat", ".", "--max-new-tokens", 16, typed="Hello\n").strip()
+
+
+def test_the_fusion_page():
+    assert yaml.safe_load(*blocks("fusion.md", "yaml")) == yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
+    execute("fusion.md", model=tiny.flagship(), ids=tiny.ids(1, 9), dflash=tiny.dflash(), torch=torch)
+
+
+@pytest.mark.parametrize("name", ["muse_spark", "qwen3_omni"])
+def test_the_media_page(name, here, saved):
+    Path("cat.jpg").write_bytes(omni.picture_file(omni.pixels(60, 60), "JPEG"))
+    model = tf.AutoModelForCausalLM.from_pretrained(saved(name), trust_remote_code=True)
+    before = model.lm_head.weight.clone()
+    samples = [{"messages": omni.chat(("image", "cat.jpg"))}]
+    stock = {name: getattr(tf, name) for name in ("AutoProcessor", "Trainer", "TrainingArguments")}
+    assert "pixel_values" in execute("media.md", folder=saved(name), model=model, samples=samples, **stock)["inputs"]
+    assert not torch.equal(model.lm_head.weight, before)
+
+
+def test_the_step3p5_page(here):
+    data, arguments = [{"input_ids": x, "labels": x} for x in tiny.ids(2, 9)], tf.TrainingArguments("out", use_cpu=True)
+    stock = {"Trainer": tf.Trainer, "LoraConfig": peft.LoraConfig, "oblivion": oblivion}
+    names = execute("step3p5.md", model=tiny.step3p5(), ids=tiny.ids(1, 9), data=data, arguments=arguments, **stock)
+    assert {len(ranks) for ranks in names["placement"].values()} == {2}
+
+
+def test_the_readme(here, saved):
+    shutil.copytree(saved("flagship"), "path/to/folder")
+    assert set(execute(ROOT / "README.md")["model"].seams) == {"qwen", "gemma"}

@@ -1,0 +1,65 @@
+"""What makes a run the same run: its order of rows and its settings, which a checkpoint must match to be resumed."""
+
+import hashlib
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..support.console import note
+from ..support.files import read_json
+from .rows import Row
+from .trainer import checkpoints_in
+
+RUN_FORMAT_VERSION = 1
+SETTINGS = "run.json"
+
+
+def run_folder(out: Path) -> Path:
+    """Where the run that will write `out` keeps its checkpoints."""
+    run = out.with_name(f"{out.name}.run")
+    if run.exists() and not (run / "lock").exists() and not (run / SETTINGS).exists():
+        raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
+    return run
+
+
+def schedule(rows: list[Row], tokens: int | None, seed: int) -> list[Row]:
+    """The rows in the order of training: shuffled passes over the data, until they add up to `tokens`."""
+    shuffler, order = random.Random(seed), []
+    left = tokens or sum(len(row["input_ids"]) for row in rows)
+    while left > 0:
+        for row in shuffler.sample(rows, len(rows)):
+            if left > 0:
+                order.append(row)
+                left -= len(row["input_ids"])
+    return order
+
+
+def fingerprint(rows: list[Row]) -> str:
+    """A hash of the rows, in their order."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps(row.get("messages")).encode())
+        digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def resume_point(run: Path, settings: dict[str, Any]) -> str | None:
+    """The latest checkpoint, or None for a new run, whose settings are then recorded."""
+    settings = {"format_version": RUN_FORMAT_VERSION} | settings
+    if not (checkpoints := checkpoints_in(run)):
+        shutil.rmtree(run / "blocks", ignore_errors=True)  # they may be another model's
+        (run / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")  # read only once a checkpoint follows it
+        return None
+    saved = read_json(run / SETTINGS)
+    if changed := [key for key in settings if saved.get(key) != settings[key]]:
+        raise InputError(
+            f"{run} holds an unfinished run with a different {'; '.join(changed)}. Repeat its command to resume it, "
+            "or remove that folder."
+        )
+    note(f"Resuming from {checkpoints[-1]}.")
+    return str(checkpoints[-1])
