@@ -4,6 +4,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 LOWEST := $(shell sed -n 's/^ *"transformers>=\(.*\)",/\1/p' pyproject.toml)
 ON_LOWEST := tests/equalities tests/models $(addprefix tests/test_,adopt.py attach.py cli.py fusion.py)
 
+# Only the few modules that get imported are compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/installed
@@ -24,14 +27,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --no-compile -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@ .venv/installed
 
 # The lowest supported Transformers, which shadows the newest when it is on the path.
 .lowest/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q --upgrade --no-deps --target .lowest 'transformers==$(LOWEST).0'
+	$(BIN)/pip install -q --no-compile --upgrade --no-deps --target .lowest 'transformers==$(LOWEST).0'
 	touch $@

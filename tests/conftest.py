@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import os
@@ -7,6 +8,8 @@ import tempfile
 # Set before Transformers is imported: remote code is cached by folder name, and tests reuse names.
 MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = MODULES.name
+os.environ["HF_DATASETS_CACHE"] = MODULES.name
+gc.set_threshold(100_000)
 
 import torch  # noqa: E402
 
@@ -18,6 +21,10 @@ import tiny  # noqa: E402
 
 import oblivion  # noqa: E402
 from oblivion.cli.main import main  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that was imported
 
 
 @pytest.fixture(autouse=True)

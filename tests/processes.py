@@ -1,12 +1,17 @@
-"""Runs the scripts in tests/scripts in processes of their own."""
+"""Runs commands, servers and the scripts in tests/scripts in processes of their own."""
 
+import multiprocessing
 import os
+import re
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import urlopen
@@ -14,6 +19,15 @@ from urllib.request import urlopen
 ROOT = Path(__file__).parents[1]
 OBLIVION = ["-m", "oblivion.cli.main"]
 SCRIPTS = Path(__file__).parent / "scripts"
+
+# Importing these takes longer than most scripts do, so one process imports them and the scripts fork from it.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["transformers.trainer", "transformers.modeling_layers"])
+
+
+def blocks(page, language):
+    """The examples on a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
 
 
 def run(*command, cwd=None, **environment):
@@ -54,6 +68,35 @@ def _answers(address):
     return True
 
 
-def run_script(name, *arguments, ranks=1, **options):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--local-addr", "127.0.0.1", "--standalone"]
-    return run(sys.executable, *(launcher if ranks > 1 else []), SCRIPTS / name, *arguments, **options)
+def _main(script, arguments, log, environment):
+    os.environ.update(environment)
+    sys.argv = [script, *arguments]
+    with Path(log).open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    runpy.run_path(script, run_name="__main__")
+
+
+def start_script(name, *arguments, log=os.devnull, **environment):
+    """The script as a running process, in this working directory."""
+    process = FORKS.Process(target=_main, args=(str(SCRIPTS / name), list(map(str, arguments)), log, environment))
+    process.start()
+    return process
+
+
+def run_script(name, *arguments, ranks=1):
+    """What the script prints, on as many ranks as a launcher would start."""
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    places = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
+    with tempfile.NamedTemporaryFile("r") as log:
+        jobs = [start_script(name, *arguments, log=log.name, **{k: str(x) for k, x in own.items()}) for own in places]
+        try:
+            while (running := [job.sentinel for job in jobs if job.is_alive()]) and not any(x.exitcode for x in jobs):
+                if not wait(running, timeout=600):
+                    break
+            said = log.read()
+            assert [job.exitcode for job in jobs] == [0] * ranks, said[-8000:]
+        finally:
+            for job in jobs:
+                job.kill()
+    return said

@@ -15,7 +15,7 @@ import torch
 import transformers as tf
 import typer
 import yaml
-from processes import OBLIVION, ROOT, free_port, listening, run
+from processes import ROOT, blocks, free_port, run
 
 import oblivion
 from oblivion.cli.main import app
@@ -24,17 +24,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = {"accelerate": "accelerate.commands.accelerate_cli", "torchrun": "torch.distributed.run"}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
-
-
 def lines(page):
     text = "".join(blocks(page, "sh")).replace("\\\n", "")
     return [shlex.split(line, comments=True) for line in text.splitlines()]
 
 
-def execute(page, **names):
-    for block in blocks(page, "python"):
+def execute(page, count=None, **names):
+    for block in blocks(page, "python")[:count]:
         exec(block, names)
     return names
 
@@ -43,7 +39,6 @@ def execute(page, **names):
 def here(tmp_path, monkeypatch):
     """A working directory with the data that the pages name."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     for name, numbers in (("train", range(16)), ("held_out", range(16, 19))):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": f"{n} is a number"}) + "\n" for n in numbers))
     return tmp_path
@@ -93,8 +88,7 @@ def test_the_sharding_guide(here, saved, command):
             command(*words)
         else:
             words[1:1] = ["--main_process_port", free_port()] if program == "accelerate" else ["--local-addr=127.0.0.1"]
-            settings = {"ACCELERATE_USE_CPU": "true", "HF_DATASETS_CACHE": str(here / "datasets")}
-            run(sys.executable, "-m", PROGRAMS[program], *words, **settings)
+            run(sys.executable, "-m", PROGRAMS[program], *words, ACCELERATE_USE_CPU="true")
     tiny.tokenizer().save_pretrained("sharded")
     with pytest.raises(oblivion.InputError, match="parts that ranks saved"):
         loss("sharded")
@@ -104,18 +98,14 @@ def test_the_sharding_guide(here, saved, command):
     assert loss("placed") == pytest.approx(loss("model"), abs=1e-5)
 
 
-def test_the_publishing_guide(here, saved, command, capsys, monkeypatch):
+def test_the_publishing_guide(here, saved, command, monkeypatch):
     shutil.copytree(saved("rnj1"), "model")
-    handling, asking = blocks("publishing.md", "python")
     command(*lines("publishing.md")[0][1:])
     monkeypatch.chdir("model")
     monkeypatch.syspath_prepend(here / "model")
-    exec(handling)
+    names = execute("publishing.md", 1)  # the server's example runs in test_serving.py
     del sys.modules["handler"]
-    with listening(*OBLIVION, "serve", "model", "--port", port := free_port(), port=port, cwd=here):
-        capsys.readouterr()
-        exec(asking.replace("8000", str(port)))
-    assert capsys.readouterr().out.strip() == command("chat", ".", "--max-new-tokens", 16, typed="Hello\n").strip()
+    assert names["handler"]({"inputs": "Hello"})[0]["generated_text"]
 
 
 def test_the_fusion_page():

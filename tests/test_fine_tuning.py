@@ -2,15 +2,13 @@
 
 import json
 import random
-import subprocess
-import sys
 import time
 
 import pytest
 import tiny
 import torch
 import transformers as tf
-from processes import OBLIVION, run_script
+from processes import run_script, start_script
 from safetensors.torch import load_file
 
 import oblivion
@@ -27,8 +25,9 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-def test_trl_peft_bitsandbytes_and_the_harness_take_each_model_as_remote_code(saved, tmp_path):
-    said = run_script("other_tools.py", *map(saved, tiny.FIVE), cwd=tmp_path, HF_DATASETS_CACHE=str(tmp_path))
+def test_trl_peft_bitsandbytes_and_the_harness_take_each_model_as_remote_code(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = run_script("other_tools.py", *map(saved, tiny.FIVE))
     assert said.count("passed") == 4 * len(tiny.FIVE)
 
 
@@ -75,20 +74,26 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(recipe,
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     run, reached = tmp_path / "out.run", []
     for mid_write in (False, True):
-        with subprocess.Popen(
-            [sys.executable, *OBLIVION, "train", fused, "--data", corpus, "--out", out, *flags]
-        ) as job:
+        job = start_script("command.py", "train", fused, "--data", corpus, "--out", out, *flags)
+        try:
             while checkpoints_in(run)[-1:] in ([], reached):
-                assert job.poll() is None
+                assert job.is_alive()
                 time.sleep(0.005)
             time.sleep(random.random() / 5)
             while mid_write and not any(run.glob(".checkpoint-*.partial")):
-                assert job.poll() is None
+                assert job.is_alive()
+        finally:
             job.kill()
+            job.join()
         reached = checkpoints_in(run)[-1:]
         assert not out.exists()
     oblivion.train(fused, corpus, out, **options)
     tiny.close(weights(out), weights(oblivion.train(fused, corpus, tmp_path / "unbroken", **options)), 0)
+
+
+def test_a_run_of_one_step_learns(fused, corpus, tmp_path):
+    out, name = oblivion.train(fused, corpus, tmp_path / "out", tokens=1), "seams.llama.output_stitch.weight"
+    assert weights(out)[name].any()
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(fused, corpus, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 from playwright.sync_api import expect, sync_playwright
-from processes import OBLIVION, free_port, listening
+from processes import OBLIVION, blocks, free_port, listening
 
 import oblivion
 from oblivion.generation_speaker import Speaker
@@ -32,7 +32,7 @@ def folder(saved):
     return saved("flagship")
 
 
-def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_up(folder, tmp_path):
+def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_up(folder, tmp_path, capsys):
     pytest.importorskip("oblivion.publishing.server", reason="it needs Transformers 5.27", exc_type=ImportError)
     speaker, port = load_speaker(Source(folder)), free_port()
     with listening(*OBLIVION, "serve", folder, "--port", port, port=port) as address:
@@ -53,6 +53,9 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
             together = list(pool.map(lambda n: streamed(questions[n], temperature=1, seed=n), range(8)))
         assert together == [streamed(x, temperature=1, seed=n) for n, x in enumerate(questions)]
         assert streamed(questions[0]) == alone[0]
+        capsys.readouterr()
+        exec(blocks("publishing.md", "python")[1].replace("8000", str(port)).replace('"model"', repr(name)))
+        assert capsys.readouterr().out == speaker.reply(asking("Hello"), max_new_tokens=16).text
         continued = client.post(
             "/completions", body={"model": folder.name, "prompt": "Once", "max_tokens": 8}, cast_to=object
         )

@@ -33,13 +33,16 @@ def test_expert_counts_and_vision_are_shared_between_ranks(tmp_path):
     assert run_script("two_ranks.py", tmp_path, ranks=2).count("agreed") == 2
 
 
-@pytest.mark.parametrize(("config", "option"), [("ddp", "lora"), ("fsdp", "lora"), ("fsdp", "full")])
-def test_train_under_accelerate_launch_equals_one_process(config, option, saved, corpus, tmp_path):
+@pytest.mark.parametrize(("config", "option"), [("ddp", "lora"), (None, "lora"), (None, "full")])
+def test_train_on_two_ranks_equals_one_process(config, option, saved, corpus, tmp_path):
     model, options = saved("own_parents"), {"tokens": 6 * 64 - 30, "seq_len": 64, "learning_rate": 1e-3}
-    launch = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "launch" / f"{config}.yaml"]
-    launch += ["--num_processes", 2, "--main_process_port", free_port()]
     flags = [f"--{option}", "--batch-size=1", *(f"--{name.replace('_', '-')}={x}" for name, x in options.items())]
-    run(sys.executable, *launch, *OBLIVION, "train", model, "--data", corpus, "--out", tmp_path / "two", *flags)
+    words = ["train", model, "--data", corpus, "--out", tmp_path / "two", *flags]
+    if config:
+        launch = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "launch" / f"{config}.yaml"]
+        run(sys.executable, *launch, "--num_processes", 2, "--main_process_port", free_port(), *OBLIVION, *words)
+    else:  # test_docs.py launches the FSDP config
+        run_script("command.py", *words, "--shard", ranks=2)
     oblivion.train(model, corpus, tmp_path / "one", batch_size=2, **options, **{option: True})
     start, one, two = (
         load_file(folder / "model.safetensors") for folder in (model, tmp_path / "one", tmp_path / "two")

@@ -47,7 +47,6 @@ def arguments_for(run: Path, config: Any, batch_size: int, seed: int, checkpoint
         num_train_epochs=1,
         train_sampling_strategy="sequential",
         per_device_train_batch_size=batch_size,
-        warmup_steps=0.05,
         use_cpu=on_cpu,
         bf16=uses_bfloat16(config),
         ddp_backend="gloo" if on_cpu and together else None,

@@ -1,11 +1,12 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import tiny
 import torch
-from processes import run_script
+from processes import SCRIPTS, run
 from safetensors.torch import load_file, save_file
 
 
@@ -24,7 +25,8 @@ def test_a_folder_loads_alone_as_a_hub_snapshot_and_after_a_second_save(tmp_path
         (repo / "refs").mkdir()
         (repo / "refs" / "main").write_text(commit)
     hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_MODULES_CACHE": str(tmp_path / "code")}
-    assert run_script("load_alone.py", tmp_path, *tiny.MODELS, cwd=tmp_path, **hub).count("loaded") == len(tiny.MODELS)
+    said = run(sys.executable, SCRIPTS / "load_alone.py", tmp_path, *tiny.MODELS, cwd=tmp_path, **hub)
+    assert said.count("loaded") == len(tiny.MODELS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,5 @@
+"""The `oblivion` command."""
+
+from oblivion.cli.main import main
+
+main()
