@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 LOWEST := $(shell sed -n 's/^ *"transformers>=\(.*\)",/\1/p' pyproject.toml)
-ON_LOWEST := tests/equalities tests/models $(addprefix tests/test_,adopt.py attach.py cli.py fusion.py)
+ON_LOWEST := $(addprefix tests/,models equalities/test_decoding.py test_adopt.py test_cli.py test_fusion.py test_train.py)
 
 # Only the few modules that get imported are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE

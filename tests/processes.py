@@ -1,5 +1,6 @@
 """Runs commands, servers and the scripts in tests/scripts in processes of their own."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -69,7 +70,8 @@ def _answers(address):
 
 
 def _main(script, arguments, log, environment):
-    os.environ.update(environment)
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    gc.freeze()
     sys.argv = [script, *arguments]
     with Path(log).open("a") as file:
         for stream in (sys.stdout, sys.stderr):
@@ -84,12 +86,12 @@ def start_script(name, *arguments, log=os.devnull, **environment):
     return process
 
 
-def run_script(name, *arguments, ranks=1):
+def run_script(name, *arguments, ranks=1, **environment):
     """What the script prints, on as many ranks as a launcher would start."""
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     places = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
     with tempfile.NamedTemporaryFile("r") as log:
-        jobs = [start_script(name, *arguments, log=log.name, **{k: str(x) for k, x in own.items()}) for own in places]
+        jobs = [start_script(name, *arguments, log=log.name, **place, **environment) for place in places]
         try:
             while (running := [job.sentinel for job in jobs if job.is_alive()]) and not any(x.exitcode for x in jobs):
                 if not wait(running, timeout=600):

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import omni
@@ -15,13 +16,12 @@ import torch
 import transformers as tf
 import typer
 import yaml
-from processes import ROOT, blocks, free_port, run
+from processes import ROOT, blocks, free_port, run, run_script
 
 import oblivion
 from oblivion.cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = {"accelerate": "accelerate.commands.accelerate_cli", "torchrun": "torch.distributed.run"}
 
 
 def lines(page):
@@ -63,6 +63,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 def test_the_fine_tuning_guide(here, saved, command, capsys, monkeypatch):
     from lm_eval.__main__ import cli_evaluate
+    from lm_eval.tasks import TaskManager
 
     shutil.copytree(saved("flagship"), "model")
     *ours, harness = lines("fine_tuning.md")
@@ -73,6 +74,7 @@ def test_the_fine_tuning_guide(here, saved, command, capsys, monkeypatch):
     Path("tasks").mkdir()
     Path("tasks/mine.yaml").write_text(*blocks("fine_tuning.md", "yaml"))
     monkeypatch.setattr(sys, "argv", [*harness, "--device", "cpu"])
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))  # slow
     cli_evaluate()
     assert re.search(r"\|mine.*bits_per_byte.*\d\.\d", capsys.readouterr().out)
 
@@ -86,9 +88,10 @@ def test_the_sharding_guide(here, saved, command):
     for program, *words in lines("sharding.md"):
         if program == "oblivion":
             command(*words)
+        elif program == "accelerate":
+            run(sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", free_port(), *words[1:])
         else:
-            words[1:1] = ["--main_process_port", free_port()] if program == "accelerate" else ["--local-addr=127.0.0.1"]
-            run(sys.executable, "-m", PROGRAMS[program], *words, ACCELERATE_USE_CPU="true")
+            run_script(here / words[-1], ranks=int(words[-2]), ACCELERATE_USE_CPU="true")
     tiny.tokenizer().save_pretrained("sharded")
     with pytest.raises(oblivion.InputError, match="parts that ranks saved"):
         loss("sharded")

@@ -16,6 +16,7 @@ kernels_decode = pytest.importorskip("oblivion.kernels_decode")
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 TOLERANCE = 0.03 if GPU else 1e-3  # on a GPU, Triton multiplies fp32 as tf32
+PROMPT = 70 if GPU else 20  # the interpreter takes its time over each token
 OPTIONS = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model decodes")
 
@@ -97,9 +98,9 @@ def test_twins_decode_like_their_modules(build, rows, twins, captures, monkeypat
         monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
     model = build().to(DEVICE)
     model.set_experts_implementation("batched_mm")
-    want = model.generate(**padded(rows, 70), max_new_tokens=4, disable_compile=True, **OPTIONS)
+    want = model.generate(**padded(rows, PROMPT), max_new_tokens=4, disable_compile=True, **OPTIONS)
     twins.add("on")
-    got = model.generate(**padded(rows, 70), max_new_tokens=4, **OPTIONS)
+    got = model.generate(**padded(rows, PROMPT), max_new_tokens=4, **OPTIONS)
     tiny.close(got.logits, want.logits, TOLERANCE)
     assert twins >= {
         "attend",
@@ -112,7 +113,7 @@ def test_twins_decode_like_their_modules(build, rows, twins, captures, monkeypat
 
 @pytest.mark.parametrize("build", [flagship, tiny.step3p5])
 def test_twins_learn_like_their_modules(build, twins):
-    model, inputs = build().to(DEVICE), padded(2, 70)
+    model, inputs = build().to(DEVICE), padded(2, PROMPT)
     inputs |= {
         "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) < 2, -100),
         "use_cache": False,
@@ -125,10 +126,12 @@ def test_twins_learn_like_their_modules(build, twins):
 
 @torch.no_grad()
 def test_twins_read_a_prompt_in_pieces(twins):
-    model, ids, cache = flagship().to(DEVICE), padded(1, 140)["input_ids"], tf.DynamicCache()
+    model, ids, cache = flagship().to(DEVICE), padded(1, 2 * PROMPT)["input_ids"], tf.DynamicCache()
     want = model(ids).logits
     twins.add("on")
-    tiny.close(torch.cat([model(x, cache=cache).logits for x in ids.split([2, 70, 1, 67], 1)], 1), want, TOLERANCE)
+    tiny.close(
+        torch.cat([model(x, cache=cache).logits for x in ids.split([2, PROMPT, 1, PROMPT - 3], 1)], 1), want, TOLERANCE
+    )
 
 
 def test_lookalikes_keep_their_own_maths(twins):
