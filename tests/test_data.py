@@ -101,3 +101,11 @@ def test_special_tokens_that_a_user_typed_stay_text():
     assert [tiny.SPECIAL[id] for id in ids if id < len(tiny.SPECIAL)] == ["<s>", "<|turn|>", "</s>", "<|turn|>"]
     assert typed in tokenizer.decode(ids)
     assert make_rows([typed], tokenizer, 200)[0]["input_ids"][:-1].min() >= len(tiny.SPECIAL)
+
+
+def test_a_csv_header_may_be_in_capitals_and_another_separator_is_named(tmp_path):
+    (tmp_path / "capitals.csv").write_text("ID,TEXT\n1,007\n")
+    assert read_documents(tmp_path / "capitals.csv") == ["007"]
+    (tmp_path / "semicolons.csv").write_text("id;text\n1;one\n2;two, three\n")
+    with pytest.raises(InputError, match="needs commas"):
+        read_documents(tmp_path / "semicolons.csv")

@@ -74,6 +74,29 @@ def test_a_model_scanned_against_itself_loses_nothing_where_it_was_cut(expert, t
     assert rejoined == pytest.approx([found.donor_loss] * 3, abs=0.03)
 
 
+def test_a_scan_avoids_layers_whose_advice_the_host_would_drown(parents, expert, texts, tmp_path):
+    host = tf.AutoModelForCausalLM.from_pretrained(parents / "gpt2")
+    host.transformer.h[-1].mlp.c_proj.weight.data *= 1000
+    for part in (host, tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    found = oblivion.scan(tmp_path, expert, texts)
+    *below, last = found.carry.values()
+    assert max(below) < 0.1 and last == 1
+    promises = [found.carry[cut.after_layer] * (found.host_loss - cut.loss) for cut in found.cuts]
+    assert [cut.promise for cut in found.cuts] == pytest.approx(sorted(promises, reverse=True))
+    assert found.cuts[0].after_layer == len(below)
+
+
+def test_a_cpu_without_bf16_scores_in_fp32(texts, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    model = tiny.stock(tiny.llama())
+    for dtype in (torch.bfloat16, torch.float32):
+        for part in (model.to(dtype), tiny.tokenizer()):
+            part.save_pretrained(tmp_path / str(dtype))
+    assert oblivion.eval(tmp_path / "torch.bfloat16", texts) == oblivion.eval(tmp_path / "torch.float32", texts)
+
+
 def test_a_budget_shortens_the_blocks(parents, expert, texts):
     cuts = oblivion.scan(parents / "gpt2", expert, texts, budget=10_000).cuts
     assert {cut.last_layer - cut.first_layer for cut in cuts} == {0}

@@ -82,6 +82,8 @@ def flagship():
 def twins(monkeypatch):
     """The names of the kernels that ran. They run in fp32 too."""
     ran = set()
+    for tile in (kernels_decode.PRODUCT, kernels_decode.GATED):
+        monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
     monkeypatch.setattr(layers_twins, "on_hopper", lambda x: "on" in ran)
     for name in ("attend", "delta_rule", "delta_step", "project", "project_gated", "glu", "rms_norm", "rotate"):
         kernel = getattr(layers_twins, name)
@@ -94,8 +96,6 @@ def twins(monkeypatch):
 )
 def test_twins_decode_like_their_modules(build, rows, twins, captures, monkeypatch):
     monkeypatch.setattr(generation_replay, "FEWEST", 2)
-    for tile in (kernels_decode.PRODUCT, kernels_decode.GATED):
-        monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
     model = build().to(DEVICE)
     model.set_experts_implementation("batched_mm")
     want = model.generate(**padded(rows, PROMPT), max_new_tokens=4, disable_compile=True, **OPTIONS)

@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 
 import hub
@@ -11,7 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-from processes import run
+from processes import run, start_script
 from safetensors.torch import load_file, save_file
 
 import oblivion
@@ -129,12 +128,14 @@ def test_a_full_disk_is_found_before_or_while_writing(recipe, tmp_path, monkeypa
 
 
 def test_a_killed_fuse_leaves_no_output_and_the_next_cleans_up(recipe, fused, tmp_path):
-    script = (
+    (tmp_path / "script.py").write_text(
         "import os, oblivion, oblivion.fusing.writer as writer\n"
         "writer.ShardWriter.finish = lambda self: (self._flush(), os.kill(os.getpid(), 9))\n"
-        f"oblivion.fuse({recipe}, 'out')"
+        f"oblivion.fuse({recipe}, {str(tmp_path / 'out')!r})"
     )
-    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL
+    (job := start_script(tmp_path / "script.py")).join()
+    assert job.exitcode == -signal.SIGKILL
+    (tmp_path / "script.py").unlink()
     assert not (tmp_path / "out").exists()
     out = oblivion.fuse(recipe, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [out]

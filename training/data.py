@@ -73,11 +73,14 @@ def _read_table(path: Path) -> Iterable[dict[str, Any]]:
     except ImportError:
         raise InputError(f"Reading {path} needs the `data` extra, or `pip install datasets`.") from None
     # Cells stay text: left to guess, the CSV reader makes "007" a number and "NA" a gap.
-    options = {"converters": {"text": str}, "na_filter": False} if path.suffix.lower() == ".csv" else {}
+    csv = path.suffix.lower() == ".csv"
+    options = {"converters": dict.fromkeys(("text", "Text", "TEXT"), str), "na_filter": False} if csv else {}
     try:
-        return getattr(datasets.Dataset, TABLE_READERS[path.suffix.lower()])(str(path), **options)
+        table = getattr(datasets.Dataset, TABLE_READERS[path.suffix.lower()])(str(path), **options)
+        return table.rename_columns({name: name.rstrip().lower() for name in table.column_names})
     except Exception as error:
-        raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error)}") from None
+        hint = " A CSV file needs commas between its columns, and their names in its first row." * csv
+        raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error).rstrip('.')}.{hint}") from None
 
 
 def _document(row: Any, where: str, folder: Path) -> Document:
