@@ -90,7 +90,8 @@ class Source:
         except (RepositoryNotFoundError, HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, run `hf auth login`"
         except LocalEntryNotFoundError as error:
-            if filename != CONFIG_NAME and not filename.endswith(".safetensors"):
+            weights = filename.endswith(".safetensors") and "/" not in filename
+            if filename != CONFIG_NAME and not weights:
                 return None  # offline, a cached repository has what the cache has
             problem = f"is not a folder, and its {filename} is neither cached nor within reach on the Hub"
             problem += f" ({brief(error.__cause__, 120)})" if error.__cause__ else ""

@@ -104,3 +104,14 @@ def test_bad_options_are_refused(fused, corpus, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         oblivion.train(fused, corpus, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cached_hub_model_trains_offline(parents, corpus, tmp_path, monkeypatch):
+    repo, commit = tmp_path / "hub" / "models--someone--llama", "c0ffee" * 6 + "abcd"
+    shutil.copytree(parents / "llama", repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    out = oblivion.train("someone/llama", corpus, tmp_path / "out", tokens=100, seq_len=64)
+    assert oblivion.eval(out, corpus)["loss"] < oblivion.eval("someone/llama", corpus)["loss"]
