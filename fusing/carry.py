@@ -35,10 +35,16 @@ def _advice(donor: Any, readout: Tensor, passages: list[Passage]) -> list[Tensor
 
 
 def measure_carry(
-    host: Any, donor: Any, readout: Tensor, passages: list[Passage], layers: list[int], loss: Callable[[Passage], float]
+    host: Any,
+    donor: Any,
+    readout: Tensor,
+    passages: list[Passage],
+    layers: list[int],
+    loss: Callable[[Passage], float],
+    plain: float,
 ) -> dict[int, float]:
-    """By how much the advice can lower the host's `loss`, summed over the passages, after each of these layers."""
-    advice, plain = _advice(donor, readout, passages), sum(map(loss, passages))
+    """By how much advice after each of these layers lowers the host's `loss`, whose sum is otherwise `plain`."""
+    advice = _advice(donor, readout, passages)
 
     def advised(layer: int, passage: Passage, update: Tensor) -> float:
         def add(stream: Tensor) -> Tensor:

@@ -183,10 +183,10 @@ def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage
         at = _shared_targets(passage)[0]
         return loss(host, passage.host_ids, at, [passage.host_ids[n + 1] for n in at])
 
-    layers = [depth - 1 for depth in host_depths]
+    layers, alone = [depth - 1 for depth in host_depths], sum(map(host_loss, scored))
     readout = solve_readout((host, donor), (plan.host.tokenizer(), source.tokenizer()), fitted)
-    gains = {} if readout is None else measure_carry(host, donor, readout, scored, layers, host_loss)
-    most, alone = max(gains.values(), default=0.0), sum(map(host_loss, scored))
+    gains = {} if readout is None else measure_carry(host, donor, readout, scored, layers, host_loss, alone)
+    most = max(gains.values(), default=0.0)
     carry = {layer: gains[layer] / most if most else 1.0 for layer in layers}
     cuts = [Cut(*cut, promise=carry[cut[0]] * max(alone - cut[-1], 0.0)) for cut in scores]
     return Scan(

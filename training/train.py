@@ -124,9 +124,8 @@ def train(
         rows = pack(rows, length)
     rows = schedule(rows, tokens, seed)
     steps = -(-len(rows) // (batch_size * ranks.world_size()))
-    arguments.warmup_steps = (
-        -(-steps // 20) if steps >= 20 else 0
-    )  # its first step has a rate of 0, so a very short run has none
+    # A warm-up's first step has a rate of 0, so a very short run has none.
+    arguments.warmup_steps = -(-steps // 20) if steps >= 20 else 0
     settings = {
         "model": source.revision or str(Path(source.name).resolve()),
         "data, tokens or seq_len": fingerprint(rows),
