@@ -19,7 +19,7 @@ import torch
 
 import oblivion
 from oblivion.fusing.recipe import read_recipe
-from oblivion.running.loading import load_model, widened
+from oblivion.running.loading import load_model
 from oblivion.support.source import Source
 from oblivion.training.evaluation import Scorer
 from oblivion.training.rows import prepare
@@ -38,7 +38,7 @@ def corpus(kind: str, speeches: Path) -> tuple[list[str], list[str]]:
 
 def scorers(model: object, sets: dict[str, list[str]]) -> dict[str, Scorer]:
     source = Source(model)
-    loaded = load_model(source, **widened(source))
+    loaded = load_model(source, widen=True)
     return {name: Scorer(loaded, *prepare(texts, source, None), 4) for name, texts in sets.items()}
 
 

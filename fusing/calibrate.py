@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..configuration_oblivion import SeamConfig
 from ..layers_seam import rms_norm
-from ..running.loading import fast_precision, load_model, widened
+from ..running.loading import fast_precision, load_model
 from ..support.console import note, progress
 from ..training.data import Document
 from .alignment import Passage, read_passages, streams
@@ -34,10 +34,10 @@ def _fit(seam: SeamConfig, host: Any, donor: Any, passages: list[Passage]) -> Te
 @torch.no_grad()
 def calibrate_seams(plan: Plan, documents: list[Document], tokens: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Input stitches and readouts, by seam. A fresh fusion is its host, so the host's own stream serves every seam."""
-    host, stitches, readouts = load_model(plan.host, **widened(plan.host)), {}, {}
+    host, stitches, readouts = load_model(plan.host, widen=True), {}, {}
     for seam in plan.config.seams:
         source = plan.donors[seam.name]
-        passages, donor = read_passages(plan.host, source, documents, tokens), load_model(source, **widened(source))
+        passages, donor = read_passages(plan.host, source, documents, tokens), load_model(source, widen=True)
         stitches[seam.name] = _fit(seam, host, donor, passages)
         readout = solve_readout((host, donor), (plan.host.tokenizer(), source.tokenizer()), passages)
         if readout is not None:

@@ -13,7 +13,7 @@ from ..errors import InputError, require_positive
 from ..generation_speaker import input_device
 from ..layers_sharding import ROUTERS
 from ..modeling_base import name_some
-from ..running.loading import load_model, widened
+from ..running.loading import load_model
 from ..support.console import note, progress
 from ..support.files import PathLike, new_folder, require_new, require_space
 from ..support.source import Source
@@ -91,7 +91,7 @@ def _busiest(load: Tensor, ranks: int) -> float:
 @torch.no_grad()
 def _count(source: Source, data: PathLike) -> dict[str, Tensor]:
     rows, collate = prepare(read_documents(data), source, None)
-    model = load_model(source, **widened(source))
+    model = load_model(source, widen=True)
     counts: dict[str, Tensor] = {}
 
     def add(name: str, experts: Any, args: tuple) -> None:

@@ -18,7 +18,7 @@ from ..errors import InputError, require_positive
 from ..layers_block import SkippedLayer, with_stream
 from ..layers_seam import rms_norm
 from ..modeling_families import find_layers
-from ..running.loading import fast_precision, load_model, model_class, widened
+from ..running.loading import fast_precision, load_model, model_class
 from ..support.console import progress
 from ..support.files import PathLike, require_new, write_text
 from ..support.source import Source
@@ -138,7 +138,7 @@ def _cut_down(donor: Any, seam: SeamConfig, entering: Tensor, exit_map: Tensor |
 
 def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage], scored: list[Passage]) -> Scan:
     (source,), (whole,) = plan.donors.values(), plan.config.seams
-    (host, donor), end = (load_model(x, **widened(x)) for x in (plan.host, source)), whole.last_layer + 1
+    (host, donor), end = (load_model(x, widen=True) for x in (plan.host, source)), whole.last_layer + 1
     host_depths = [layer + 1 for layer in _spread(plan.config.num_hidden_layers, HOST_LAYERS)]
     exits = {seam.last_layer + 1 for seam, _ in seams} - {end}
     donor_depths = {seam.first_layer for seam, _ in seams} | exits | ({end} if exits else set())

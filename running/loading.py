@@ -41,9 +41,16 @@ def spilling() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="oblivion-offload-")
 
 
-def load_model(source: Source, *, offload: bool = True, **options: Any) -> PreTrainedModel:
-    """The model, on the GPUs if there are any. With `offload`, what does not fit goes to the CPU and the disk."""
+def load_model(source: Source, *, offload: bool = True, widen: bool = False, **options: Any) -> PreTrainedModel:
+    """The model, on the GPUs if there are any.
+
+    With `offload`, what does not fit goes to the CPU and the disk. `widen` is for long inputs: a CPU that only emulates
+    bf16 multiplies fp32 matrices some eight times as fast, so it loads in fp32 if memory allows.
+    """
     source.fetch_weights()
+    emulated = not torch.cuda.is_available() and not torch.cpu._is_avx512_bf16_supported()
+    if widen and emulated and 6 * source.weight_bytes() < get_max_memory()["cpu"]:
+        options.setdefault("dtype", torch.float32)
     if (offload or torch.cuda.is_available()) and "distributed_config" not in options:
         options.setdefault("device_map", "auto")
     spill = spilling()
@@ -53,6 +60,7 @@ def load_model(source: Source, *, offload: bool = True, **options: Any) -> PreTr
             revision=source.revision,
             config=source.config,
             use_safetensors=True,
+            use_kernels=False,
             offload_folder=spill.name,
             output_loading_info=True,
             **options,
@@ -81,17 +89,6 @@ def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, A
         llm_int8_skip_modules=[f".*{name}" for name in ("lm_head", *spared)] if spared else None,
     )
     return {"quantization_config": config}
-
-
-def widened(source: Source) -> dict[str, Any]:
-    """The options for `load_model` that suit long inputs: fp32, memory allowing, on a CPU that only emulates bf16.
-
-    Such a CPU multiplies fp32 matrices some eight times as fast.
-    """
-    if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported():
-        return {}
-    source.fetch_weights()
-    return {"dtype": torch.float32} if 6 * source.weight_bytes() < get_max_memory()["cpu"] else {}
 
 
 def uses_bfloat16(config: PreTrainedConfig) -> bool:

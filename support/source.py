@@ -77,8 +77,11 @@ class Source:
         """The name under which to publish it: a folder's is without the path to it."""
         return self.folder.resolve().name if self.folder else self.name
 
-    def find(self, filename: str) -> Path | None:
-        """The file, downloaded if need be, or None if the checkpoint has no such file."""
+    def find(self, filename: str, *, needed: bool = False) -> Path | None:
+        """The file, downloaded if need be, or None if the checkpoint has no such file.
+
+        Offline, a repository has what its cache has, unless the file is `needed`: then that is an error.
+        """
         if self.folder:
             return self.folder / filename if (self.folder / filename).is_file() else None
         try:
@@ -90,9 +93,8 @@ class Source:
         except (RepositoryNotFoundError, HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, run `hf auth login`"
         except LocalEntryNotFoundError as error:
-            weights = filename.endswith(".safetensors") and "/" not in filename
-            if filename != CONFIG_NAME and not weights:
-                return None  # offline, a cached repository has what the cache has
+            if not needed:
+                return None
             problem = f"is not a folder, and its {filename} is neither cached nor within reach on the Hub"
             problem += f" ({brief(error.__cause__, 120)})" if error.__cause__ else ""
         except EntryNotFoundError:
@@ -103,7 +105,7 @@ class Source:
 
     def require(self, filename: str) -> Path:
         """The file, downloaded if need be."""
-        if (path := self.find(filename)) is None:
+        if (path := self.find(filename, needed=True)) is None:
             raise InputError(f"{self.name} has no {filename}.")
         return path
 
@@ -123,7 +125,7 @@ class Source:
             if not isinstance(shard_of, dict) or any(Path(str(name)).name != name for name in shard_of.values()):
                 raise InputError(f"{index} needs a weight_map that names files in its own folder.")
             return shard_of
-        if not self.find(SAFE_WEIGHTS_NAME):
+        if not self.find(SAFE_WEIGHTS_NAME, needed=True):
             hint = "Pickled weights (.bin) are never loaded."
             if self.folder and any(self.folder.glob("shard-*.safetensors")):
                 hint = "It has only the parts that ranks saved. Load it with `from_pretrained`, and save it again."

@@ -70,12 +70,13 @@ def _read_file(path: Path) -> Iterable[Document]:
 def _read_table(path: Path) -> Iterable[dict[str, Any]]:
     try:
         import datasets
+        import pandas
     except ImportError:
         raise InputError(f"Reading {path} needs the `data` extra, or `pip install datasets`.") from None
-    # Cells stay text: left to guess, the CSV reader makes "007" a number and "NA" a gap.
-    csv = path.suffix.lower() == ".csv"
-    options = {"converters": dict.fromkeys(("text", "Text", "TEXT"), str), "na_filter": False} if csv else {}
+    csv, options = path.suffix.lower() == ".csv", {}
     try:
+        if csv:  # cells stay text: left to guess, the reader makes "007" a number and "NA" a gap
+            options = {"converters": dict.fromkeys(pandas.read_csv(path, nrows=0), str), "na_filter": False}
         table = getattr(datasets.Dataset, TABLE_READERS[path.suffix.lower()])(str(path), **options)
         return table.rename_columns({name: name.rstrip().lower() for name in table.column_names})
     except Exception as error:

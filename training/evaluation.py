@@ -13,7 +13,7 @@ from ..errors import require_positive
 from ..generation_speaker import input_device
 from ..layers_loss import IGNORED
 from ..modeling_base import StrictPreTrainedModel
-from ..running.loading import load_model, widened
+from ..running.loading import load_model
 from ..support.console import progress
 from ..support.files import PathLike
 from ..support.source import Source
@@ -35,7 +35,7 @@ def eval(model: PathLike, data: PathLike, *, seq_len: int | None = None, batch_s
     require_positive(batch_size=batch_size)
     documents, source = read_documents(data), Source(model)
     rows, collate = prepare(documents, source, seq_len)
-    scorer = Scorer(load_model(source, **widened(source)), rows, collate, batch_size)
+    scorer = Scorer(load_model(source, widen=True), rows, collate, batch_size)
     seams, tokens = getattr(scorer.model, "seams", {}), int(scorer.counts.sum())
 
     with ExitStack() as hooks:
