@@ -110,6 +110,12 @@ class StrictPreTrainedModel(PreTrainedModel):
             torch.distributed.fsdp.register_fsdp_forward_method(model, "_maybe_prepare_encoder_kwargs_for_generation")
         return model
 
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Fetch kernels from the Hub only if asked. They would displace the twins, and fail a GPU that is offline."""
+        kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
     def save_pretrained(
         self, save_directory: Any, *args: Any, save_original_format: bool = False, **kwargs: Any
     ) -> None:

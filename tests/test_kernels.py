@@ -1,7 +1,5 @@
 """Each Triton kernel against its plain twin: on a GPU in bf16, and otherwise interpreted in fp32."""
 
-import inspect
-
 import pytest
 import tiny
 import torch
@@ -140,10 +138,15 @@ def test_the_delta_rule_and_its_convolution():
         random(2, 150, 2).sigmoid(),
     )
     inputs[1].add_(random(128))  # keys that resemble each other make the chunk's inverse matter
-    state, plain = random(2, 2, 128, 128, scale=0.1).float(), inspect.unwrap(qwen.torch_recurrent_gated_delta_rule)
-    want = results(lambda *x: plain(*x, state, False, True)[0], *inputs, dtype=torch.float32)
+    state = random(2, 2, 128, 128, scale=0.1).float()
+
+    def plain(*inputs):  # on the CPU, where fla cannot step in
+        outputs = qwen.torch_recurrent_gated_delta_rule(*(x.cpu() for x in (*inputs, state)), True, True)
+        return [x.to(DEVICE) for x in outputs]
+
+    want = results(lambda *x: plain(*x)[0], *inputs, dtype=torch.float32)
     agree(results(lambda *x: delta_rule(*x, state)[0], *inputs), want, 0.03)
-    agree([delta_rule(*inputs, state)[1]], [plain(*inputs, state, True, True)[1]])
+    agree([delta_rule(*inputs, state)[1]], [plain(*inputs)[1]])
 
     inputs = random(2, 37, 300), random(300, 1, 4)
     want = results(lambda x, w: F.silu(F.conv1d(F.pad(x.mT, (3, 0)), w, groups=300)).mT, *inputs, dtype=torch.float32)

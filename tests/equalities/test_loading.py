@@ -8,6 +8,9 @@ import tiny
 import torch
 from processes import SCRIPTS, run
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
+
+import oblivion
 
 
 def tensors(model):
@@ -85,3 +88,12 @@ def test_disk_offload_gives_the_unsplit_logits(model, split, tmp_path):
     ids = tiny.ids(2, 14)
     tiny.close(loaded(ids).logits, model(ids).logits)
     assert torch.equal(loaded.generate(ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+
+
+def test_kernels_come_from_the_hub_only_when_asked(saved, parents, corpus, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *rest: asked.append(wanted))
+    oblivion.Rnj1ForCausalLM.from_pretrained(saved("rnj1"))
+    oblivion.eval(parents / "llama", corpus)
+    oblivion.Rnj1ForCausalLM.from_pretrained(saved("rnj1"), use_kernels=True)
+    assert asked == [False, False, True]
