@@ -77,6 +77,15 @@ def lora():
     compare("RNJ-1", model, "training LoRA", 16_384, partial(two_steps, model))
 
 
+def experts():
+    model = build(oblivion.Step3p5ForCausalLM, shapes.step3p5(layers=8))
+    compare("Step-3.5, 8 layers", model, "inference", 32_768, partial(model.generate, max_new_tokens=2))
+    add_lora(model, rank=16, seed=0)
+    compare("Step-3.5, 8 layers", model, "training LoRA", 16_384, partial(two_steps, model))
+
+
+PARTS = {part.__name__: part for part in (quantized, lora, experts)}
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["quantized", "lora"]:
-        {"quantized": quantized, "lora": lora}[part]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
