@@ -124,27 +124,51 @@ def test_a_readout_undoes_a_change_of_basis(parents, texts, tmp_path):
     assert readout.max(0).values.mean() > 0.5  # the penalty shrinks it
 
 
+def stepping(folder, rates):
+    """A stitch's coordinates, and an Adam that steps in them."""
+    model, ids = load(folder).requires_grad_(False), tiny.ids(4, 60)
+    (seam,) = model.seams.values()
+    seam.output_stitch.weight.normal_(std=0.01)  # as if it had been trained before
+    (own,) = measure(model, [{"input_ids": ids, "labels": ids}], load_file(folder / READOUTS)).values()
+    parts = [*own.stitch.requires_grad_().parameters(), own.gain, own.log_scale]
+    optimizer = torch.optim.Adam([{"params": x, "lr": rate} for x, rate in zip(parts, rates, strict=True)])
+    optimizer.register_step_pre_hook(own.enter)
+    optimizer.register_step_post_hook(own.leave)
+    return own, optimizer
+
+
 def test_whitened_steps_equal_adam_on_a_reparametrised_stitch(calibrated):
-    model, ids = load(calibrated).requires_grad_(False), tiny.ids(4, 60)
-    (own,) = measure(model, [{"input_ids": ids, "labels": ids}], load_file(calibrated / READOUTS)).values()
-    stitch, features = own.stitch.requires_grad_(), torch.randn(50, 56) + 1
-    target = features @ own.readout.T + torch.randn(50, 32)
-    ours = torch.optim.Adam([*stitch.parameters(), own.gain], lr=0.01)
-    ours.register_step_pre_hook(own.enter)
-    ours.register_step_post_hook(own.leave)
-    weight, bias, gain = plain = [torch.zeros(shape, requires_grad=True) for shape in ((32, 56), (32,), ())]
-    theirs, centred = torch.optim.Adam(plain, lr=0.01), features - own.mean
+    own, ours = stepping(calibrated, [0.01] * 4)
+    weight, bias, gain, log = plain = [torch.zeros(shape, requires_grad=True) for shape in ((32, 56), (32,), (), ())]
+    theirs, start = torch.optim.Adam(plain, lr=0.01), own.stitch.weight.detach().clone()
 
-    def reparametrised():
-        return centred @ own.whiten @ weight.T + gain * centred @ own.readout.T + 10 * bias
+    def reparametrised(x):
+        return x @ start.T + (x - own.mean) @ (log.exp() * weight @ own.whiten + gain * own.readout).T + 10 * bias
 
-    for _ in range(5):
-        for optimizer, output in ((ours, stitch(features)), (theirs, reparametrised())):
+    for _ in range(12):
+        features = torch.randn(50, 56) + 1
+        target = (features - own.mean) @ own.readout.T * 0.05 + torch.randn(50, 32)
+        for optimizer, output in ((ours, own.stitch(features)), (theirs, reparametrised(features))):
             optimizer.zero_grad()
             F.mse_loss(output, target).backward()
-            optimizer.step()
-    assert abs(gain) > 0.005
-    tiny.close(stitch(features), reparametrised())
+        with torch.no_grad():  # Adam gets both gradients without their sizes' drift
+            weight.grad /= log.exp()
+            log.grad /= (log.exp() * weight @ own.whiten).norm().clamp_min(1e-12)
+            ours.step(), theirs.step(), log.clamp_(max=0)
+    assert abs(gain) > 0.005 and log < -0.01
+    tiny.close(own.stitch(features), reparametrised(features))
+
+
+@pytest.mark.parametrize(("signal", "least", "most"), [(0, 0, 0.2), (5, 0.8, 1)])
+def test_the_scale_shrinks_noise_and_keeps_signal(calibrated, signal, least, most):
+    (own, optimizer), truth = stepping(calibrated, [0.01, 0, 0, 0.1]), torch.randn(56, 32) * signal
+    for _ in range(60):
+        optimizer.zero_grad()
+        features = torch.randn(50, 56) + own.mean
+        target = features @ own.start.T + (features - own.mean) @ truth + torch.randn(50, 32)
+        F.mse_loss(own.stitch(features), target).backward()
+        optimizer.step()
+    assert least <= own.log_scale.exp() <= most
 
 
 def test_a_calibrated_input_stitch_stays_frozen_unless_asked(calibrated, texts, tmp_path):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.training import trainer
+from oblivion.training import resuming, trainer
 
 OPTIONS = {"tokens": 2000, "seq_len": 64, "save_minutes": 1e-9}
 
@@ -68,12 +68,26 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, 
     assert {path.suffix for path in checkpoint.iterdir()} == {".safetensors", ".json"}
     assert set(load_file(checkpoint / trainer.WEIGHTS.format(rank=0))) == {
         name for name in weights(fused) if "put_stitch" in name
-    } | {"seams.llama.output_stitch.gain"}
+    } | {"seams.llama.output_stitch.gain", "seams.llama.output_stitch.log_scale"}
     with pytest.raises(InputError, match="different batch_size"):
         oblivion.train(fused, corpus, out, batch_size=2, **OPTIONS)
     oblivion.train(fused, corpus, out, **OPTIONS)
     assert "Resuming from" in capsys.readouterr().err
     tiny.close(weights(out), weights(trained), 0)
+
+
+def test_a_run_of_format_1_ends_as_it_began_and_a_later_one_is_refused(fused, corpus, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming, "RUN_FORMAT_VERSION", 1)
+        unbroken = oblivion.train(fused, corpus, tmp_path / "unbroken", **OPTIONS)
+        interrupted(monkeypatch, fused, corpus, tmp_path / "old", writes=7, **OPTIONS)
+    (checkpoint,) = trainer.checkpoints_in(tmp_path / "old.run")
+    assert not any("log_scale" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
+    settings = shutil.copytree(tmp_path / "old.run", tmp_path / "new.run") / resuming.SETTINGS
+    settings.write_text(settings.read_text().replace('"format_version": 1', '"format_version": 3'))
+    with pytest.raises(InputError, match="format_version 3"):
+        oblivion.train(fused, corpus, tmp_path / "new", **OPTIONS)
+    tiny.close(weights(oblivion.train(fused, corpus, tmp_path / "old", **OPTIONS)), weights(unbroken), 0)
 
 
 def test_a_whole_model_with_dropout_trains_and_resumes_in_bf16(corpus, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from ..support.files import read_json
 from .rows import Row
 from .trainer import checkpoints_in
 
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2  # in 1, output stitches have no `log_scale`
 SETTINGS = "run.json"
 
 
@@ -48,18 +48,22 @@ def fingerprint(rows: list[Row]) -> str:
     return digest.hexdigest()
 
 
-def resume_point(run: Path, settings: dict[str, Any]) -> str | None:
-    """The latest checkpoint, or None for a new run, whose settings are then recorded."""
-    settings = {"format_version": RUN_FORMAT_VERSION} | settings
+def resume_point(run: Path, settings: dict[str, Any]) -> tuple[str | None, int]:
+    """The latest checkpoint, or None for a new run, whose settings are then recorded. Also the run's format version."""
     if not (checkpoints := checkpoints_in(run)):
         shutil.rmtree(run / "blocks", ignore_errors=True)  # they may be another model's
-        (run / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")  # read only once a checkpoint follows it
-        return None
+        text = json.dumps({"format_version": RUN_FORMAT_VERSION} | settings, indent=2)
+        (run / SETTINGS).write_text(text + "\n")  # read only once a checkpoint follows it
+        return None, RUN_FORMAT_VERSION
     saved = read_json(run / SETTINGS)
+    if (version := saved.get("format_version")) not in range(1, RUN_FORMAT_VERSION + 1):
+        raise InputError(
+            f"{run} has format_version {version}, and this Oblivion reads up to {RUN_FORMAT_VERSION}. Upgrade it."
+        )
     if changed := [key for key in settings if saved.get(key) != settings[key]]:
         raise InputError(
             f"{run} holds an unfinished run with a different {'; '.join(changed)}. Repeat its command to resume it, "
             "or remove that folder."
         )
     note(f"Resuming from {checkpoints[-1]}.")
-    return str(checkpoints[-1])
+    return str(checkpoints[-1]), saved["format_version"]

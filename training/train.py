@@ -14,7 +14,7 @@ from ..configuration_omni import MuseSparkOmniConfig
 from ..errors import InputError, require_positive
 from ..fusing.writer import READOUTS
 from ..generation_speaker import input_device
-from ..running.loading import fast_precision, load_model, quantized, widened
+from ..running.loading import fast_precision, load_model, quantized
 from ..support.console import note, progress
 from ..support.files import PathLike, claimed, require_new, require_space
 from ..support.source import Source
@@ -100,13 +100,13 @@ def train(
     batch_size = batch_size or (4 if full or lora or towers else min(4, -(-512 // length)))
 
     arguments = arguments_for(run, config, batch_size, seed, activation_checkpointing)
-    options = widened(source) | quantized(quantize, spared=TOWERS if towers else ())
+    options = quantized(quantize, spared=TOWERS if towers else ())
     if shard:  # shards cannot change their dtype afterwards
         options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
         options["dtype"] = torch.float32 if full or towers else "auto"
     elif ranks.world_size() > 1:
         options["device_map"] = ranks.own_device()
-    loaded = load_model(source, offload=False, **options)
+    loaded = load_model(source, offload=False, widen=True, **options)
     changed = reset_control(loaded, seed) if control else set()
     weights = [name for name, weight in loaded.named_parameters() if weight.requires_grad]
     loaded.requires_grad_(False)
@@ -141,20 +141,22 @@ def train(
         return collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
 
     with ranks.on_first_rank(lambda: claimed(run)):
-        checkpoint = ranks.agreed(resume_point(run, settings) if ranks.rank() == 0 else None)
+        checkpoint, version = ranks.agreed(resume_point(run, settings) if ranks.rank() == 0 else None)
         stitches = _whiten(loaded, rows, batch_of, batch_size, source) if seams and not full else {}
         if stitches and not shard:  # a rank that skipped a sharded block would leave the others waiting
             cache_first_block(loaded, rows, run / "blocks")
         usual = FULL_RATE if full else NEW_PARTS_RATE / config.get_text_config().hidden_size
-        rates = {name: LORA_RATE if ".lora_" in name else usual for name in trained}
+        rates = {name: learning_rate or (LORA_RATE if ".lora_" in name else usual) for name in trained}
         for name, own in stitches.items():
-            trained[f"seams.{name}.output_stitch.gain"] = own.gain
-            rates |= {f"seams.{name}.output_stitch.{x}": own.default_rate(steps) for x in ("weight", "bias", "gain")}
-        rates = {name: learning_rate or rate for name, rate in rates.items()}
-        peaks = " and ".join(f"{rate:.2g}" for rate in sorted(set(rates.values())))
+            rates |= {f"seams.{name}.output_stitch.{x}": rate for x, rate in own.rates(steps, learning_rate).items()}
+        peaks = " and ".join(f"{rate:.2g}" for rate in sorted({rates[name] for name in trained}))
         note(
             f"Training {sum(map(torch.numel, trained.values())):,} parameters for {steps:,} steps at a rate of {peaks}."
         )
+        for name, own in stitches.items():
+            trained[f"seams.{name}.output_stitch.gain"] = own.gain
+            if version > 1:  # an older run ends as it began
+                trained[f"seams.{name}.output_stitch.log_scale"] = own.log_scale
         with progress("Training", steps) as advance:
             pacer = Pacer(save_minutes, advance)
             trainer = LeanTrainer(loaded, arguments, batch_of, rows, callbacks=[pacer])

@@ -2,6 +2,9 @@
 
 A stitch's inputs are strongly correlated, and a few are huge. Adam therefore steps in centred, whitened coordinates,
 and along the seam's readout, and each step is mapped back: the model always holds plain stitches.
+
+How much of what it learns is noise depends on the text. A batch is new when it arrives, so its gradient tells whether
+the whitened part should be smaller. Adam follows that too, in one scale, which shrinks past and future steps alike.
 """
 
 from collections.abc import Iterable
@@ -17,7 +20,7 @@ from ..layers_loss import IGNORED
 # Full whitening (0.5) fits noise along the weakest directions.
 POWER = 0.25
 DAMPING = 0.02  # relative to the mean variance
-TRAVEL = 0.7  # how far a run's noise may move the stream, relative to its usual spread
+TRAVEL = 0.7  # how far a run's noise may move the stream at most, relative to its usual spread
 
 
 class _Moments:
@@ -33,7 +36,7 @@ class _Moments:
 
 
 class Coordinates:
-    """Of one output stitch. `gain` is the step along the readout, and like the others is spent as soon as taken."""
+    """Of one output stitch, whose weight is `start + exp(log_scale) * steps @ whiten + gain * readout`."""
 
     def __init__(self, stitch: nn.Linear, moments: _Moments, readout: Tensor | None) -> None:
         self.stitch, self.spread = stitch, torch.stack(moments.spreads).mean().item()
@@ -50,30 +53,40 @@ class Coordinates:
             self.readout[:, : readout.shape[1]] = readout
             variance = ((self.readout @ covariance.float()) * self.readout).sum(1).mean()
             self.readout *= 0.5 * (stitch.in_features / variance.clamp_min(1e-20)).sqrt()
-        self.gain = nn.Parameter(stitch.weight.new_zeros(()))
+        self.start = stitch.weight.detach().clone()
+        self.gain, self.log_scale = (nn.Parameter(stitch.weight.new_zeros(())) for _ in range(2))
 
-    def default_rate(self, steps: int) -> float:
-        """Adam's noise adds up over steps and inputs as in a random walk."""
-        return TRAVEL * self.spread / (self.stitch.in_features * max(steps, 100)) ** 0.5
+    def rates(self, steps: int, chosen: float | None) -> dict[str, float]:
+        """The peak rates. Adam's noise adds up over steps and inputs as in a random walk."""
+        pace = max(steps, 100) ** -0.5
+        rate = chosen or TRAVEL * self.spread * pace / self.stitch.in_features**0.5
+        return {"weight": rate, "bias": rate, "gain": rate, "log_scale": pace}
 
     @torch.no_grad()
     def enter(self, *hook_args: Any) -> None:
-        """Turn the gradients into these coordinates, and leave the optimizer zeros to step from."""
+        """Turn the gradients into these coordinates, and leave the optimizer a weight and bias of zero to step from."""
         weight: Any = self.stitch.weight
         bias: Any = self.stitch.bias
-        centred = weight.grad - bias.grad.outer(self.mean)
-        self.gain.grad, self.before = (centred * self.readout).sum(), (weight.clone(), bias.clone())
+        self.before = [x.clone() for x in (weight, bias, self.gain, self.log_scale)]
+        centred, learnt = weight.grad - bias.grad.outer(self.mean), self._learnt(weight, self.gain)
+        self.gain.grad = (centred * self.readout).sum()
+        self.log_scale.grad = (centred * learnt).sum() / learnt.norm().clamp_min(1e-12)
         weight.grad.copy_(centred @ self.whiten)
-        for parameter in (weight, bias, self.gain):
-            parameter.zero_()
+        weight.zero_()
+        bias.zero_()
 
     @torch.no_grad()
     def leave(self, *hook_args: Any) -> None:
         """Map the step back, and add it to the stitch."""
-        weight, bias = self.stitch.weight, self.stitch.bias
-        step = weight @ self.whiten + self.gain * self.readout
-        weight.copy_(self.before[0] + step)
-        bias.copy_(self.before[1] + 10 * bias - step @ self.mean)  # one number has a whole row's work to do
+        (weight, bias, gain, log_scale), stitch = self.before, self.stitch
+        self.log_scale.clamp_(max=0)  # rows that come round again would ask for ever more
+        step = self.log_scale.exp() * stitch.weight @ self.whiten + (self.gain - gain) * self.readout
+        step += (self.log_scale - log_scale).expm1() * self._learnt(weight, gain)
+        stitch.weight.copy_(weight + step)
+        stitch.bias.copy_(bias + 10 * stitch.bias - step @ self.mean)  # one number has a whole row's work to do
+
+    def _learnt(self, weight: Tensor, gain: Tensor) -> Tensor:
+        return weight - self.start - gain * self.readout
 
 
 @torch.no_grad()
