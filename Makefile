@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/python examples/demo.py
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python examples/demo.py
 
 test: lint .lowest/installed
 	$(PYTEST)

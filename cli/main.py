@@ -225,6 +225,8 @@ def main() -> None:
     """Run a command, and report bad input or a failing disk in one line."""
     # Transformers' load reports and advice on optional kernels would bury our own messages.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take a quarter of a step on the CPU
     try:
         app()
     except (InputError, OSError) as error:
