@@ -2,16 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 LOWEST := $(shell sed -n 's/^ *"transformers>=\(.*\)",/\1/p' pyproject.toml)
-ON_LOWEST := $(addprefix tests/,models equalities/test_decoding.py test_adopt.py test_cli.py test_fusion.py test_train.py)
-VARIANTS := attention_only or own_parents or muse_on_rnj1 or omni_host
+ON_LOWEST := $(addprefix tests/,base checkpoints cli equalities models released fusing/test_attach.py training/test_train.py)
+QUICKEST := $(addprefix tests/,base cli data released models/test_fusion.py fusing/test_recipe.py)
 
 # Only the few modules that get imported are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-lowest lint
+.PHONY: check demo test test-newest test-lowest lint
 
 demo: .venv/installed
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python examples/demo.py
+
+check: lint
+	$(PYTEST) -n 2 $(QUICKEST) tests/test_repository.py -k 'not wheel'
 
 test: lint test-newest test-lowest
 
@@ -19,7 +22,7 @@ test-newest: .venv/installed-dev
 	$(PYTEST) -n 2 --dist worksteal
 
 test-lowest: .venv/installed-dev .lowest/installed
-	PYTHONPATH=$(CURDIR)/.lowest $(PYTEST) $(ON_LOWEST) -k 'not (test_decoding.py and ($(VARIANTS)))'
+	PYTHONPATH=$(CURDIR)/.lowest $(PYTEST) $(ON_LOWEST)
 
 # mypy needs the package under its import name, whatever the clone is called.
 lint: .venv/installed-dev

@@ -7,16 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .base_errors import InputError
+    from .checkpoints.adopt import adopt
+    from .checkpoints.loading import register
+    from .checkpoints.upgrade import upgrade
+    from .configuration_muse_spark import MuseSparkOmniConfig
     from .configuration_oblivion import OblivionConfig, SeamConfig
-    from .configuration_omni import MuseSparkOmniConfig, Qwen3OmniConfig
+    from .configuration_qwen3_omni import Qwen3OmniConfig
     from .configuration_rnj1 import Rnj1Config
     from .configuration_step3p5 import Step3p5Config
-    from .errors import InputError
-    from .fusing.adopt import adopt
     from .fusing.attach import attach
     from .fusing.fuse import fuse
-    from .fusing.place import place
     from .fusing.scan import scan
+    from .inspecting.inspection import inspect
     from .modeling_muse_spark import MuseSparkForCausalLM
     from .modeling_oblivion import OblivionForCausalLM
     from .modeling_qwen3_omni import Qwen3OmniForCausalLM
@@ -27,23 +30,22 @@ if TYPE_CHECKING:
     from .publishing.app import app
     from .publishing.card import card
     from .publishing.publish import publish
-    from .publishing.serve import serve
-    from .running.inspection import inspect
-    from .running.loading import register
-    from .running.talking import chat, generate
+    from .serving.serve import serve
+    from .serving.terminal import chat, generate
     from .training.balancing import BalanceExperts, plan_placement
     from .training.evaluation import eval
+    from .training.place import place
     from .training.train import train
 
 _MODULES = {
     "BalanceExperts": "training.balancing",
-    "InputError": "errors",
+    "InputError": "base_errors",
     "MuseSparkForCausalLM": "modeling_muse_spark",
-    "MuseSparkOmniConfig": "configuration_omni",
+    "MuseSparkOmniConfig": "configuration_muse_spark",
     "MuseSparkProcessor": "processing_muse_spark",
     "OblivionConfig": "configuration_oblivion",
     "OblivionForCausalLM": "modeling_oblivion",
-    "Qwen3OmniConfig": "configuration_omni",
+    "Qwen3OmniConfig": "configuration_qwen3_omni",
     "Qwen3OmniForCausalLM": "modeling_qwen3_omni",
     "Qwen3OmniProcessor": "processing_qwen3_omni",
     "Rnj1Config": "configuration_rnj1",
@@ -51,56 +53,25 @@ _MODULES = {
     "SeamConfig": "configuration_oblivion",
     "Step3p5Config": "configuration_step3p5",
     "Step3p5ForCausalLM": "modeling_step3p5",
-    "adopt": "fusing.adopt",
+    "adopt": "checkpoints.adopt",
     "app": "publishing.app",
     "attach": "fusing.attach",
     "card": "publishing.card",
-    "chat": "running.talking",
+    "chat": "serving.terminal",
     "eval": "training.evaluation",
     "fuse": "fusing.fuse",
-    "generate": "running.talking",
-    "inspect": "running.inspection",
-    "place": "fusing.place",
+    "generate": "serving.terminal",
+    "inspect": "inspecting.inspection",
+    "place": "training.place",
     "plan_placement": "training.balancing",
     "publish": "publishing.publish",
-    "register": "running.loading",
+    "register": "checkpoints.loading",
     "scan": "fusing.scan",
-    "serve": "publishing.serve",
+    "serve": "serving.serve",
     "train": "training.train",
+    "upgrade": "checkpoints.upgrade",
 }
-__all__ = [
-    "BalanceExperts",
-    "InputError",
-    "MuseSparkForCausalLM",
-    "MuseSparkOmniConfig",
-    "MuseSparkProcessor",
-    "OblivionConfig",
-    "OblivionForCausalLM",
-    "Qwen3OmniConfig",
-    "Qwen3OmniForCausalLM",
-    "Qwen3OmniProcessor",
-    "Rnj1Config",
-    "Rnj1ForCausalLM",
-    "SeamConfig",
-    "Step3p5Config",
-    "Step3p5ForCausalLM",
-    "adopt",
-    "app",
-    "attach",
-    "card",
-    "chat",
-    "eval",
-    "fuse",
-    "generate",
-    "inspect",
-    "place",
-    "plan_placement",
-    "publish",
-    "register",
-    "scan",
-    "serve",
-    "train",
-]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

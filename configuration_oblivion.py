@@ -10,8 +10,8 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .configuration_base import TOP_FIELDS, VersionedConfig
-from .configuration_families import build_config
+from .base_config import NestedConfig, require
+from .base_families import build_config
 
 CONTROLS = ("no-donor", "random-donor")
 
@@ -100,7 +100,7 @@ class SeamConfig:
         return None
 
 
-class OblivionConfig(VersionedConfig):
+class OblivionConfig(NestedConfig):
     """A host model and any number of seams. Seams after the same host layer run in the order given.
 
     Args:
@@ -113,6 +113,7 @@ class OblivionConfig(VersionedConfig):
     """
 
     model_type = "oblivion"
+    inner = "host_config"
     has_no_defaults_at_init = True
     sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
 
@@ -127,6 +128,7 @@ class OblivionConfig(VersionedConfig):
         if self.host_config is None:
             raise ValueError("OblivionConfig needs a host_config.")
         self.host_config = copy.deepcopy(build_config(self.host_config))  # it may belong to a live model
+        require(self.host_config.model_type != self.model_type, "A fusion cannot be a host. Add seams to it.")
         self.seams = [SeamConfig(**(seam if isinstance(seam, dict) else vars(seam))) for seam in self.seams]
         names, depth = [seam.name for seam in self.seams], self.num_hidden_layers
         for seam in self.seams:
@@ -137,12 +139,6 @@ class OblivionConfig(VersionedConfig):
                     f"Seam {seam.name!r}: after_layer {seam.after_layer} is out of range: the host has 0-{depth - 1}."
                 )
         super().__post_init__(**kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        host = self.__dict__.get("host_config")
-        if isinstance(host, PreTrainedConfig) and TOP_FIELDS.fullmatch(name):
-            return getattr(host if hasattr(host, name) else self.get_text_config(), name)
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The host's text config, from which Transformers sizes caches and logits."""

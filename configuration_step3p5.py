@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .configuration_base import require
-from .configuration_decoder import DecoderConfig, rope_settings
+from .base_config import require
+from .base_decoder import DecoderConfig, rope_settings
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 HEAD_FIELDS = ("num_attention_heads", "num_attention_groups", "head_dim")

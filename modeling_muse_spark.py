@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers.models.muse_spark.modeling_muse_spark import MuseSparkVisionAdapter
 
-from .configuration_omni import MuseSparkOmniConfig
-from .layers_muse_inputs import as_clips, as_patches
-from .layers_muse_towers import MuseAudioTower, MuseVisionTower, encode_across_ranks
-from .modeling_omni import Encoded, OmniForCausalLM, OmniModel, Rows, name_media
+from .base_families import build_language_model, build_stack
+from .configuration_muse_spark import MuseSparkOmniConfig
+from .muse_spark_towers import MuseAudioTower, MuseVisionTower, as_clips, as_patches, encode_across_ranks
+from .omni_model import Encoded, OmniForCausalLM, OmniModel, Rows, name_media
 
 
 class MuseSparkOmniModel(OmniModel):
@@ -21,7 +22,7 @@ class MuseSparkOmniModel(OmniModel):
     def __init__(self, config: MuseSparkOmniConfig, language_model: nn.Module) -> None:
         super().__init__(config)
         self.language_model = language_model
-        self.vision_group: Any = None
+        self.vision_group: ProcessGroup | None = None
         self.vision_tower = self.audio_tower = None
         if config.vision_config is not None:
             self.vision_tower = MuseVisionTower._from_config(config.vision_config, dtype=torch.get_default_dtype())
@@ -104,8 +105,6 @@ class MuseSparkForCausalLM(OmniForCausalLM):
     config: MuseSparkOmniConfig
 
     def __init__(self, config: MuseSparkOmniConfig) -> None:
-        from .modeling_families import build_language_model, build_stack  # which in turn knows this class
-
         super().__init__(config)
         if config.is_native:
             stack, head = build_stack(config.text_config), nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -119,7 +118,7 @@ class MuseSparkForCausalLM(OmniForCausalLM):
         self.input_modalities = (*(modality for modality, tower in towers.items() if tower is not None), "text")
         self.post_init()
 
-    def balance_vision(self, group: Any = None, *, enabled: bool = True) -> None:
+    def balance_vision(self, group: ProcessGroup | None = None, *, enabled: bool = True) -> None:
         """Share the vision tower's work between the ranks of `group`, by default all. Each must get the same batch."""
         self.model.vision_group = (group or torch.distributed.group.WORLD) if enabled else None
 

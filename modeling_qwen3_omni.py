@@ -5,15 +5,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Qwen3OmniMoeThinkerTextModel
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Transpose, WeightConverter
+from transformers import Cache, Qwen3OmniMoeThinkerTextModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter, WeightTransform
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import load_balancing_loss_func
+from transformers.utils import ModelOutput
 
-from .configuration_omni import Qwen3OmniConfig
-from .layers_packing import document_starts
-from .layers_qwen_towers import QwenAudioTower, QwenVisionTower
-from .modeling_omni import Encoded, OmniForCausalLM, OmniModel, Rows, name_media
+from .base_attention import document_starts
+from .base_loss import LossPlan
+from .configuration_qwen3_omni import Qwen3OmniConfig
+from .omni_model import Encoded, OmniForCausalLM, OmniModel, Rows, name_media
+from .qwen3_omni_towers import QwenAudioTower, QwenVisionTower
 
 VISUAL = ("image", "video")
 
@@ -72,7 +74,7 @@ class Qwen3OmniModel(OmniModel):
             encoded["blank audio"] = Rows(pooler_output=list(self.audio_tower([blank])))
         return encoded
 
-    def _more_inputs(self, input_ids: Any, encoded: Encoded) -> dict[str, Any]:
+    def _more_inputs(self, input_ids: Tensor, encoded: Encoded) -> dict[str, Any]:
         seen = {kind: encoded[kind] for kind in VISUAL if kind in encoded and encoded[kind].get("deepstack_features")}
         if not seen:
             return {}
@@ -83,7 +85,14 @@ class Qwen3OmniModel(OmniModel):
         deeper = [level[order.to(level.device)] for level in joined]
         return {"visual_pos_masks": torch.stack(markers).any(0), "deepstack_visual_embeds": deeper}
 
-    def place(self, input_ids: Tensor, position_ids: Any, attention_mask: Any, cache: Any, media: dict) -> Any:
+    def place(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+        media: dict,
+    ) -> Tensor:
         """[4, rows, tokens]: the text position, then time, row and column.
 
         Visual tokens share positions, so later text lags behind its text position. A cache remembers by how much.
@@ -121,7 +130,9 @@ class Qwen3OmniModel(OmniModel):
             offsets.append(torch.cartesian_prod(times, torch.arange(rows / merge), torch.arange(columns / merge)).T)
         return offsets
 
-    def _three_axes(self, ids: Tensor, text: Tensor, mask: Any, past: int, lag: Tensor, media: dict) -> Tensor:
+    def _three_axes(
+        self, ids: Tensor, text: Tensor, mask: Tensor | None, past: int, lag: Tensor, media: dict
+    ) -> Tensor:
         ids = F.pad(ids, (text.shape[1] - ids.shape[1], 0), value=-1)  # generate may hold more positions than ids
         offsets = {modality: self._visual_offsets(modality, media) for modality in VISUAL}
         markers = {modality: self.markers(ids, modality) for modality in (*VISUAL, "audio")}
@@ -161,7 +172,12 @@ class Qwen3OmniForCausalLM(OmniForCausalLM):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    def _losses(self, loss: Any, stack: Any, targets: Any, count: Any, **inputs: Any) -> dict[str, Any]:
+    def _conversions(self) -> list[WeightTransform]:
+        experts = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+        stock = get_checkpoint_conversion_mapping("Qwen3OmniMoeThinkerForConditionalGeneration")
+        return [*stock, *(WeightConverter(name, name, [_Upright(1, 2, check_dims=True)]) for name in experts)]
+
+    def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
         if not stack.get("router_logits"):
             return {"loss": loss}
         text = self.config.text_config
@@ -186,16 +202,5 @@ class _Upright(Transpose):
         return {kwargs["target_patterns"][0]: stored.mT.contiguous() if turned else stored}
 
 
-register_checkpoint_conversion_mapping(
-    "Qwen3OmniForCausalLM",
-    [
-        *get_checkpoint_conversion_mapping("Qwen3OmniMoeThinkerForConditionalGeneration"),
-        *(
-            WeightConverter(name, name, [_Upright(1, 2, check_dims=True)])
-            for name in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
-        ),
-    ],
-    overwrite=True,
-)
 name_media(Qwen3OmniForCausalLM, Qwen3OmniModel.encode)
 Qwen3OmniForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -7,10 +7,9 @@ from transformers import initialization
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP, Gemma3RMSNorm, Gemma3TextScaledWordEmbedding
 
+from .base_attention import LazyMask
+from .base_decoder import Attention, DecoderForCausalLM, DecoderStack
 from .configuration_rnj1 import Rnj1Config
-from .layers_attention import Attention
-from .layers_chunks import Visibility
-from .modeling_decoder import DecoderForCausalLM, DecoderStack
 
 
 class Rnj1DecoderLayer(GradientCheckpointingLayer):
@@ -46,6 +45,8 @@ class Rnj1Model(DecoderStack):
     config: Rnj1Config
     _no_split_modules = ["Rnj1DecoderLayer"]
     _can_record_outputs = {"hidden_states": Rnj1DecoderLayer, "attentions": Attention}
+    fast_parts = {"mask_class": "FastChunkedMask"}
+    mask_class = LazyMask
 
     def __init__(self, config: Rnj1Config) -> None:
         # No padding index: the published pad id is an ordinary token, whose embedding must learn.
@@ -57,11 +58,11 @@ class Rnj1Model(DecoderStack):
         if isinstance(module, Gemma3TextScaledWordEmbedding):
             initialization.constant_(module.embed_scale, module.scalar_embed_scale)
 
-    def build_mask(self, layer_type: str, packed: bool, **inputs: Any) -> Visibility:
-        """Global layers get a `Visibility` too, so that padding and packing cost them no mask either."""
+    def build_mask(self, layer_type: str, packed: bool, **inputs: Any) -> LazyMask:
+        """Global layers get a `LazyMask` too, so that padding and packing cost them no mask either."""
         chunk = self.config.chunk_size if layer_type == "chunked_attention" else None
         past = 0 if inputs["cache"] is None else inputs["cache"].get_seq_length()
-        return Visibility(chunk, inputs["position_ids"], inputs["attention_mask"], past, packed)
+        return self.mask_class(chunk, inputs["position_ids"], inputs["attention_mask"], past, packed)
 
 
 class Rnj1ForCausalLM(DecoderForCausalLM):

@@ -9,21 +9,78 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import initialization
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
+from transformers import Cache, initialization
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming, WeightTransform
+from transformers.generation.candidate_generator import CandidateGenerator
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.utils import ModelOutput
 
+from .base_attention import document_starts
+from .base_decoder import Attention, DecoderForCausalLM, DecoderStack
+from .base_loss import IGNORED, LossPlan, loss_in_pieces
+from .base_model import StrictPreTrainedModel, zero_from
+from .base_private import allow_rollback
 from .configuration_step3p5 import Step3p5Config
-from .generation_step3p5 import Drafter
-from .layers_attention import Attention
-from .layers_loss import IGNORED, loss_in_pieces
-from .layers_moe import BACKEND, Experts, Glu, Moe, Router
-from .layers_packing import document_starts
-from .modeling_base import zero_from
-from .modeling_decoder import DecoderForCausalLM, DecoderStack
+from .step3p5_experts import BACKEND, Experts, Glu, Moe, Router
+
+
+class Drafter(CandidateGenerator):
+    """Drafts one token at each depth, greedily, for one call of `generate`, which checks every draft.
+
+    Depth k at position t reads token t + k, so the last few positions of a round rest on drafts. Their keys are
+    dropped from the caches, and the next round runs them again.
+    """
+
+    requires_model_outputs = True
+    model_kwargs_overrides = {"output_final_stream": True}
+
+    def __init__(self, stack: DecoderStack, max_length: int) -> None:
+        config = stack.config
+        if not config.num_nextn_predict_layers:
+            raise ValueError("use_mtp needs draft layers, and this config has num_nextn_predict_layers 0.")
+        self.stack, self.max_length, self.num_drafting_tokens = stack, max_length, config.num_nextn_predict_layers
+        self.unsettled: list[Tensor] = []
+        self.caches = {}
+        for index in range(config.num_hidden_layers, config.depth):
+            sliding = config.attention_type(index) == "sliding_attention"
+            layer = DynamicSlidingWindowLayer(config.sliding_window) if sliding else DynamicLayer()
+            self.caches[index] = Cache(layers=[layer] * (index + 1))  # masks read the first, and attention the last
+            allow_rollback(self.caches[index], self.num_drafting_tokens)
+
+    def get_candidates(
+        self,
+        input_ids: Tensor,
+        model_kwargs: dict[str, Any],
+        model_outputs: ModelOutput,
+        n_last_matches: int,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        """`input_ids` followed by the drafts. The first round has none, since the model has yet to read the prompt."""
+        if model_outputs is None:
+            return input_ids, None
+        stream = model_outputs.final_stream
+        if self.unsettled:
+            stream = torch.cat([*self.unsettled, stream[:, : n_last_matches + 1]], dim=1)
+        else:
+            mask = model_kwargs.get("attention_mask")
+            known = min(input_ids.shape[1], input_ids.shape[1] if mask is None else int(mask.sum())) - 1
+            stream = stream[:, max(0, stream.shape[1] - known) :]  # without padding, or a prompt of embeddings
+        tokens, candidates = stream.shape[1], input_ids
+        redone = min(tokens, self.num_drafting_tokens - 1)
+        self.unsettled = [stream[:, tokens - redone :]]
+        if not tokens:
+            return input_ids, None
+
+        for index, cache in self.caches.items():
+            embeddings = self.stack.embed_tokens(candidates[:, -tokens:])
+            (inputs,) = self.stack.layer_inputs([index], stream, None, None, cache)
+            stream, logits = self.stack.layers[index](stream, embeddings, **inputs)
+            cache.layers[index].crop(-redone)
+            candidates = torch.cat([candidates, logits.argmax(-1, keepdim=True).to(candidates.device)], dim=1)
+        return candidates[:, : max(input_ids.shape[1], self.max_length - 1)], None
 
 
 class Step3p5DecoderLayer(GradientCheckpointingLayer):
@@ -84,11 +141,11 @@ class Step3p5DraftLayer(Step3p5DecoderLayer):
         return stream, loss_in_pieces(head, stream, targets, self.vocab_size, count)
 
 
-class _OwnExpertsByDefault:
-    def get_correct_experts_implementation(self: Any, requested_experts: str | None) -> str:
+class _OwnExpertsByDefault(StrictPreTrainedModel):
+    def get_correct_experts_implementation(self, requested_experts: str | None) -> str:
         """Our backend, unless the user chose one or a quantiser is about to bring experts of its own."""
         default = None if getattr(self.config, "quantization_config", None) else BACKEND
-        return super().get_correct_experts_implementation(requested_experts or default)  # type: ignore[misc]
+        return super().get_correct_experts_implementation(requested_experts or default)
 
 
 class Step3p5Model(_OwnExpertsByDefault, DecoderStack):
@@ -119,7 +176,14 @@ class Step3p5Model(_OwnExpertsByDefault, DecoderStack):
         else:
             super()._init_weights(module)
 
-    def build_mask(self, layer_type: str, packed: bool, **inputs: Any) -> Any:
+    def _conversions(self) -> list[WeightTransform]:
+        gate_and_up = ["moe.gate_proj.weight", "moe.up_proj.weight"]
+        return [
+            WeightRenaming(r"moe\.down_proj\.weight", "moe.experts.down_proj"),
+            WeightConverter(gate_and_up, "moe.experts.gate_up_proj", [Concatenate(1)]),
+        ]
+
+    def build_mask(self, layer_type: str, packed: bool, **inputs: Any) -> Tensor | None:
         """Transformers' own masks."""
         create = create_sliding_window_causal_mask if layer_type == "sliding_attention" else create_causal_mask
         return create(config=self.config, **inputs)
@@ -132,12 +196,13 @@ class Step3p5ForCausalLM(_OwnExpertsByDefault, DecoderForCausalLM):
     stack_class = Step3p5Model
     _supports_flex_attn = True
 
-    def _losses(self, loss: Any, stack: Any, targets: Any, count: Any, **inputs: Any) -> dict[str, Any]:
+    def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
         drafts, stream = range(self.config.num_hidden_layers, self.config.depth), stack.final_stream
         if loss is None:
             return {}
         if not self.config.mtp_loss_weight:
             return {"loss": loss + zero_from(self.model.layers[index] for index in drafts)}
+        targets, count = plan.targets, plan.count
         mask, positions, embeddings = inputs["attention_mask"], inputs["position_ids"], inputs["inputs_embeds"]
         embeddings = self.model.embed_tokens(inputs["input_ids"]) if embeddings is None else embeddings
         mask = None if mask is None else mask[:, -targets.shape[1] :]
@@ -157,17 +222,8 @@ class Step3p5ForCausalLM(_OwnExpertsByDefault, DecoderForCausalLM):
         mtp_loss = torch.stack(losses).mean()
         return {"loss": loss + self.config.mtp_loss_weight * mtp_loss, "mtp_loss": mtp_loss}
 
-    def _mtp_drafter(self, **kwargs: Any) -> Drafter:
+    def drafter(self, **kwargs: Any) -> Drafter:
         return Drafter(self.model, kwargs["generation_config"].max_length)
 
 
-# From the published tensor names to those of Transformers' experts interface.
-register_checkpoint_conversion_mapping(
-    "Step3p5Model",
-    [
-        WeightRenaming(r"moe\.down_proj\.weight", "moe.experts.down_proj"),
-        WeightConverter(["moe.gate_proj.weight", "moe.up_proj.weight"], "moe.experts.gate_up_proj", [Concatenate(1)]),
-    ],
-    overwrite=True,
-)
 Step3p5ForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import MuseGlimmerImageProcessor, MuseGlimmerVideoProcessor, MuseSparkFeatureExtractor
 from transformers.models.muse_glimmer.image_processing_muse_glimmer import smart_resize
 
-from .media_loading import Video
-from .processing_omni import OmniProcessor, Options
+from .omni_media import Video
+from .omni_processing import OmniProcessor, Options
 
 # Transformers' class defaults are those of Muse Glimmer.
 RELEASED_VIDEO = {"max_video_frame_tokens": 256, "num_frames": 600, "frame_timestamp_format": "Time: {timestamp:.2f}s"}

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor, WhisperFeatureExtractor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from .errors import InputError
-from .layers_qwen_towers import CHUNK_TOKENS, audio_tokens
-from .media_loading import Video
-from .processing_omni import OmniProcessor, Options
+from .base_errors import InputError
+from .omni_media import Video
+from .omni_processing import OmniProcessor, Options
+from .qwen3_omni_towers import CHUNK_TOKENS, audio_tokens
 
 FRAME_TOKENS = 128, 768  # the fewest and most for a frame
 FPS = 2.0

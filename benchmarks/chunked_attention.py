@@ -7,7 +7,7 @@ import torch
 from harness import card, milliseconds, relative_error, report
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from oblivion.layers_chunks import Visibility
+from oblivion.fast.chunks import FastChunkedMask
 
 TOKENS, CHUNK = 65_536, 4096
 flex = torch.compile(flex_attention, dynamic=False)
@@ -42,7 +42,7 @@ def contenders(layout, positions):
     inputs = [x.requires_grad_() for x in (q, k, v)]
     # Both sides plan once, as a model does for all its layers.
     mask = create_block_mask(rule(positions, layout), rows, None, tokens, tokens)
-    visibility = Visibility(CHUNK, positions, None if real.all() else real, 0, layout.startswith("packed"))
+    visibility = FastChunkedMask(CHUNK, positions, None if real.all() else real, 0, layout.startswith("packed"))
     module = SimpleNamespace(config=SimpleNamespace(_attn_implementation="sdpa"))
     forward = {
         "oblivion": lambda: visibility.attend(None, module, *inputs, scaling=128**-0.5, dropout=0)[0].transpose(1, 2),

@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 
 import oblivion
+from oblivion.checkpoints.loading import load_model
+from oblivion.checkpoints.source import Source
+from oblivion.data.rows import prepare
 from oblivion.fusing.recipe import read_recipe
-from oblivion.running.loading import load_model
-from oblivion.support.source import Source
 from oblivion.training.evaluation import Scorer
-from oblivion.training.rows import prepare
 from oblivion.training.trainable import lora_targets
 
 HELD_OUT, UNRELATED = 20, 6  # documents, of which 1,800 characters each are scored

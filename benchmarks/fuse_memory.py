@@ -15,8 +15,8 @@ import torch
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from oblivion.fusing.plan import on_meta
-from oblivion.fusing.writer import ShardWriter
+from oblivion.checkpoints.loading import on_meta
+from oblivion.checkpoints.writer import ShardWriter
 
 
 def write_parent(folder: Path, gigabytes: float) -> int:

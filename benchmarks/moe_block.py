@@ -6,7 +6,7 @@ from harness import card, graphed, milliseconds, peak_gib, relative_error, repor
 from transformers import Step3p7TextConfig
 from transformers.models.step3p7.modeling_step3p7 import Step3p7SparseMoeBlock
 
-from oblivion.layers_twins import install_twins
+from oblivion.fast.install import install_fast_paths
 from oblivion.modeling_step3p5 import Step3p5DecoderLayer
 
 TOKENS = 16_384
@@ -23,7 +23,7 @@ def build():
     for weight in ours.parameters():
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=0.02)
-    install_twins(ours)
+    install_fast_paths(ours)
     stock.gate.weight = ours.moe.gate.weight
     for name, linear in ours.share_expert.named_children():
         setattr(stock.shared_experts, name, linear)

@@ -5,9 +5,9 @@ import transformers as tf
 from harness import card, milliseconds, relative_error, report
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeAudioEncoder
 
-from oblivion.layers_muse_towers import MuseVisionTower
-from oblivion.layers_qwen_towers import QwenAudioTower
-from oblivion.layers_twins import install_twins
+from oblivion.fast.install import install_fast_paths
+from oblivion.muse_spark_towers import MuseVisionTower
+from oblivion.qwen3_omni_towers import QwenAudioTower
 
 # Rows and columns of patches: 1080p, 640 x 480, 512 x 512, 1024 x 768 and 224 x 224 pictures. 57,780 in all.
 GRIDS = [(78, 138)] * 3 + [(34, 46)] * 4 + [(38, 38)] * 3 + [(54, 74)] * 3 + [(16, 16)] * 2 + [(40, 60)]
@@ -18,7 +18,7 @@ def pair(ours, theirs, config):
     with torch.device("cuda"):
         ours, theirs = (tower._from_config(config, dtype=torch.bfloat16).eval() for tower in (ours, theirs))
     ours.load_state_dict(theirs.state_dict())
-    install_twins(ours)  # as the whole model does
+    install_fast_paths(ours)  # as the whole model does
     return ours, theirs
 
 

@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 import oblivion
 
-from ..errors import InputError, brief
-from ..support.console import note
+from ..base_errors import InputError, brief
+from ..utils.console import note
 
 app = typer.Typer(
     help="Splice layers of donor LLMs into a host LLM.",
@@ -178,6 +178,12 @@ def inspect(
 ) -> None:
     """Draw the layer stack, and count parameters and memory, without loading weights."""
     print(oblivion.inspect(**locals()))
+
+
+@app.command()
+def upgrade(model: Folder) -> None:
+    """Give an older folder today's code, if the logits agree. This runs the folder's own code."""
+    oblivion.upgrade(model)
 
 
 @app.command()

@@ -18,7 +18,7 @@ from sklearn.datasets import load_digits
 from transformers import AutoModelForCausalLM, AutoProcessor, Trainer, TrainingArguments
 
 import oblivion
-from oblivion.media_loading import load_audio
+from oblivion.omni_media import load_audio
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 ACCENTS = ["en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029"]

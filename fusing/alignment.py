@@ -12,20 +12,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..errors import InputError
-from ..generation_speaker import context_length, input_device
-from ..layers_block import stream_of
-from ..modeling_families import find_layers
-from ..support.source import Source
-from ..training.data import Document, as_text
+from ..base_errors import InputError
+from ..base_families import find_layers
+from ..checkpoints.source import Source
+from ..data.documents import Document, as_text
+from ..oblivion_block import stream_of
+from ..utils.models import context_length, input_device
 
-PASSAGE_CHARACTERS = 2048  # about a row of training, so that a stitch meets the positions that it will serve
+TEXT_CHARACTERS = 2048  # about a row of training, so that a stitch meets the positions that it will serve
 
 
 @dataclass
-class Passage:
+class AlignedText:
     """One text in both vocabularies. Token `host_at[n]` of the host ends with token `donor_at[n]` of the donor."""
 
     host_ids: list[int]
@@ -34,33 +34,33 @@ class Passage:
     donor_at: list[int]
 
 
-def _token_ends(tokenizer: Any, limit: int | None, text: str) -> tuple[list[int], dict[int, int]]:
+def _token_ends(tokenizer: PreTrainedTokenizerBase, limit: int | None, text: str) -> tuple[list[int], dict[int, int]]:
     """The tokens of `text`, and for each character offset the last token that ends there."""
     encoded = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True, verbose=False)
     ids, last = encoded.input_ids[:limit], {end: index for index, (_, end) in enumerate(encoded.offset_mapping)}
     return ids, {end: index for end, index in last.items() if end > 0 and index < len(ids)}
 
 
-def read_passages(host: Source, donor: Source, documents: list[Document], tokens: int) -> list[Passage]:
-    """Passages from all over the documents, with `tokens` matched tokens between them, or as many as there are."""
+def align_texts(host: Source, donor: Source, documents: list[Document], tokens: int) -> list[AlignedText]:
+    """Texts from all over the documents, with `tokens` matched tokens between them, or as many as there are."""
     readers = [(parent.tokenizer(), context_length(parent.config)) for parent in (host, donor)]
-    passages = []
+    texts = []
     for text in _pieces(documents):
         (host_ids, host_ends), (donor_ids, donor_ends) = (_token_ends(*reader, text) for reader in readers)
         if ends := sorted(host_ends.keys() & donor_ends.keys())[:tokens]:
             host_at, donor_at = [host_ends[end] for end in ends], [donor_ends[end] for end in ends]
-            passages.append(Passage(host_ids, donor_ids, host_at, donor_at))
+            texts.append(AlignedText(host_ids, donor_ids, host_at, donor_at))
         if not (tokens := tokens - len(ends)):
             break
-    if not passages:
+    if not texts:
         raise InputError(f"The data has no token that {host.name} and {donor.name} end alike.")
-    return passages
+    return texts
 
 
 def _pieces(documents: list[Document]) -> Iterator[str]:
-    starts = [(text, at) for text in map(as_text, documents) for at in range(0, len(text), PASSAGE_CHARACTERS)]
+    starts = [(text, at) for text in map(as_text, documents) for at in range(0, len(text), TEXT_CHARACTERS)]
     random.Random(0).shuffle(starts)
-    return (text[at : at + PASSAGE_CHARACTERS] for text, at in starts)
+    return (text[at : at + TEXT_CHARACTERS] for text, at in starts)
 
 
 def run(model: PreTrainedModel, ids: list[int]) -> Tensor:

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from ..base_chat import PLAIN_TEMPLATE
+from ..base_errors import InputError, blaming
+from ..base_families import language_model_class
+from ..checkpoints.loading import on_meta
+from ..checkpoints.reader import Reader
+from ..checkpoints.source import Source, processor_class
+from ..checkpoints.writer import ShardWriter, layout_of, save_config
+from ..configuration_muse_spark import MuseSparkOmniConfig
 from ..configuration_oblivion import OblivionConfig
-from ..configuration_omni import MuseSparkOmniConfig
-from ..errors import InputError, blaming
 from ..modeling_muse_spark import MuseSparkForCausalLM
-from ..processing_chat import PLAIN_TEMPLATE
-from ..running.loading import model_class
-from ..support.console import progress
-from ..support.files import PathLike, new_folder, require_new, require_space
-from ..support.source import Source, processor_class
+from ..utils.console import progress
+from ..utils.files import PathLike, new_folder, require_new, require_space
 from .miniature import adopt_weight, initialise_rest
-from .plan import on_meta
-from .reader import Reader
 from .selfcheck import check_text_model
-from .writer import ShardWriter, layout_of, save_config
 
 # Put before the text model's own template, which then sees each part of a message as text.
 WITH_MARKERS = """\
@@ -90,7 +90,7 @@ def attach(
         config = OblivionConfig.from_dict(source.config.to_dict() | {"host_config": config})
     ours = getattr(source.config, "parents", {} if is_fusion else {source.credit: source.revision})
     config.parents = ours | ({donor.credit: donor.revision} if donor else {})
-    new = on_meta(model_class(config), config)
+    new = on_meta(language_model_class(config), config)
     layout, host = layout_of(new), "host." * is_fusion
     require_space(out, sum(x.nbytes for x in layout.values()))
 
@@ -131,7 +131,12 @@ def _tower_fields(donor: Source | None, vision: Any, audio: Any) -> dict[str, An
     return fields
 
 
-def _processor(processor_type: Any, tokenizer: Any, config: PreTrainedConfig, donor: Source | None) -> Any:
+def _processor(
+    processor_type: type[ProcessorMixin],
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    donor: Source | None,
+) -> Any:
     theirs = donor.processor() if donor else None
     parts = {name: getattr(theirs, name, None) for name in ("image_processor", "video_processor", "feature_extractor")}
     processor = processor_type(tokenizer=tokenizer, **parts)

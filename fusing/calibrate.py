@@ -1,46 +1,45 @@
-"""Fits each input stitch by ridge regression from the host's residual stream to the donor's, and solves its readout."""
-
-from typing import Any
+"""Fits each input stitch by ridge regression from the host's stream to the donor's, and solves its head map."""
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from ..checkpoints.loading import fast_precision, load_model
 from ..configuration_oblivion import SeamConfig
-from ..layers_seam import rms_norm
-from ..running.loading import fast_precision, load_model
-from ..support.console import note, progress
-from ..training.data import Document
-from .alignment import Passage, read_passages, streams
+from ..data.documents import Document
+from ..oblivion_seam import rms_norm
+from ..utils.console import note, progress
+from .alignment import AlignedText, align_texts, streams
+from .head_map import solve_head_map
 from .plan import Plan
-from .readout import solve_readout
 from .ridge import Ridge, outliers_down
 
 
-def _fit(seam: SeamConfig, host: Any, donor: Any, passages: list[Passage]) -> Tensor:
-    width, tokens = host.config.get_text_config().hidden_size, sum(len(passage.host_at) for passage in passages)
+def _fit(seam: SeamConfig, host: PreTrainedModel, donor: PreTrainedModel, texts: list[AlignedText]) -> Tensor:
+    width, tokens = host.config.get_text_config().hidden_size, sum(len(aligned.host_at) for aligned in texts)
     if tokens < width:
         note(f"{seam.name}: {tokens} tokens are too few to fit a stream of width {width} well.")
     ridge = Ridge(width, seam.donor_config.hidden_size)
     with progress(f"Calibrating {seam.name}", tokens) as advance:
-        for passage in passages:
+        for aligned in texts:
             with fast_precision(host.config):
-                (x,) = streams(host, passage.host_ids, [seam.after_layer + 1]).values()
-                (y,) = streams(donor, passage.donor_ids, [seam.first_layer]).values()
-            ridge.add(rms_norm(x[passage.host_at]), y[passage.donor_at], outliers_down(y)[passage.donor_at])
-            advance(len(passage.host_at))
+                (x,) = streams(host, aligned.host_ids, [seam.after_layer + 1]).values()
+                (y,) = streams(donor, aligned.donor_ids, [seam.first_layer]).values()
+            ridge.add(rms_norm(x[aligned.host_at]), y[aligned.donor_at], outliers_down(y)[aligned.donor_at])
+            advance(len(aligned.host_at))
     return ridge.solve()
 
 
 @torch.no_grad()
 def calibrate_seams(plan: Plan, documents: list[Document], tokens: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Input stitches and readouts, by seam. A fresh fusion is its host, so the host's own stream serves every seam."""
-    host, stitches, readouts = load_model(plan.host, widen=True), {}, {}
+    """Input stitches and head maps, by seam. A fresh fusion is its host, so the host's own stream serves every seam."""
+    host, stitches, head_maps = load_model(plan.host, widen=True), {}, {}
     for seam in plan.config.seams:
         source = plan.donors[seam.name]
-        passages, donor = read_passages(plan.host, source, documents, tokens), load_model(source, widen=True)
-        stitches[seam.name] = _fit(seam, host, donor, passages)
-        readout = solve_readout((host, donor), (plan.host.tokenizer(), source.tokenizer()), passages)
-        if readout is not None:
-            readouts[seam.name] = readout
+        texts, donor = align_texts(plan.host, source, documents, tokens), load_model(source, widen=True)
+        stitches[seam.name] = _fit(seam, host, donor, texts)
+        head_map = solve_head_map((host, donor), (plan.host.tokenizer(), source.tokenizer()), texts)
+        if head_map is not None:
+            head_maps[seam.name] = head_map
         del donor  # before the next one is loaded
-    return stitches, readouts
+    return stitches, head_maps

@@ -8,18 +8,19 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import require_positive
-from ..modeling_families import find_layers
+from ..base_errors import require_positive
+from ..base_families import find_layers
+from ..checkpoints.loading import on_meta
+from ..checkpoints.reader import Reader
+from ..checkpoints.writer import HEAD_MAPS, ShardWriter, layout_of, save_config
+from ..data.documents import read_documents
 from ..modeling_oblivion import OblivionForCausalLM
-from ..support.console import progress
-from ..support.files import PathLike, new_folder, require_new, require_space
-from ..training.data import read_documents
+from ..utils.console import progress
+from ..utils.files import PathLike, new_folder, require_new, require_space
 from .calibrate import calibrate_seams
-from .plan import Plan, on_meta, plan_fusion
-from .reader import Reader
+from .plan import Plan, plan_fusion
 from .recipe import read_recipe
 from .selfcheck import self_check
-from .writer import READOUTS, ShardWriter, layout_of, save_config
 
 Copies = list[tuple[Reader, dict[str, str]]]  # for each parent: its name for a tensor -> the fusion's name
 
@@ -52,12 +53,12 @@ def fuse(
         plan.host.save_companions(folder)
         copies = _copies(plan, model)
         _fetch(copies)
-        fitted, readouts = ({}, {}) if documents is None else calibrate_seams(plan, documents, calibration_tokens)
+        fitted, head_maps = ({}, {}) if documents is None else calibrate_seams(plan, documents, calibration_tokens)
         for seam in model.config.seams:
             seam.calibrated = seam.name in fitted
-        if readouts:
-            (folder / READOUTS).parent.mkdir()
-            save_file(readouts, folder / READOUTS)
+        if head_maps:
+            (folder / HEAD_MAPS).parent.mkdir()
+            save_file(head_maps, folder / HEAD_MAPS)
         writer = ShardWriter(folder)
         total = sum(layout[name].nbytes for _, names in copies for name in names.values())
         with progress("Writing weights", total) as advance:

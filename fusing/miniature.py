@@ -7,9 +7,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..configuration_families import build_config
-from ..modeling_families import language_model_class
-from .plan import on_meta
+from ..base_families import build_config, language_model_class
+from ..checkpoints.loading import on_meta
 
 VOCAB = 256
 WINDOW = 4

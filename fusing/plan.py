@@ -1,15 +1,11 @@
 """From a recipe to the config of its fusion, reading nothing but the parents' configs."""
 
-import copy
 from dataclasses import dataclass
 
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel, initialization
-
+from ..base_errors import InputError, blaming
+from ..base_families import language_model_class
+from ..checkpoints.source import Source
 from ..configuration_oblivion import OblivionConfig
-from ..errors import InputError, blaming
-from ..modeling_families import language_model_class
-from ..support.source import Source
 from .recipe import Recipe
 
 
@@ -20,12 +16,6 @@ class Plan:
     config: OblivionConfig
     host: Source
     donors: dict[str, Source]
-
-
-def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    """A model with shapes and dtypes but no weights."""
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        return model_class._from_config(copy.deepcopy(config), **options)
 
 
 def _parent(name: str, revision: str | None) -> Source:

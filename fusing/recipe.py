@@ -1,23 +1,33 @@
 """The recipe file, checked before anything is downloaded or imported."""
 
-from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal
 
 import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..errors import InputError, brief
-from ..support.files import PathLike, read_text
+from ..base_errors import InputError, brief
+from ..utils.files import PathLike, read_text
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 10
-DTYPES = ("float32", "bfloat16", "float16")
-KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
+KINDS = {"str": "text", "int": "a whole number", "flo": "a number", "boo": "true or false", "lis": "a list"}
 
 
-@dataclass(kw_only=True)
-class SeamRecipe:
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {key: x for key, x in given.items() if x not in (None, "", "null", "~") or key not in cls.model_fields}
+        return {key: str(x) if isinstance(x, Path) else x for key, x in kept.items()}
+
+
+class SeamRecipe(_Section):
     """One entry of `seams`. `SeamConfig` explains the fields."""
 
     name: str
@@ -31,14 +41,13 @@ class SeamRecipe:
     bypass: bool = False
 
 
-@dataclass(kw_only=True)
-class Recipe:
+class Recipe(_Section):
     """A host and its seams. `dtype` is that of the fused weights, and defaults to the host's."""
 
     host: str
-    seams: list
+    seams: list[SeamRecipe]
     revision: str | None = None
-    dtype: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
     format_version: int = 1
 
 
@@ -64,39 +73,24 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def _convert(value: Any, kind: type) -> Any:
-    """`value`, from YAML or from a Python dict, as `kind`. Raises ValueError or KeyError if it is something else."""
-    if isinstance(value, list | dict) or kind is list:
-        if isinstance(value, kind):
-            return value
-        raise ValueError
-    text = str(value).strip()
-    if kind is bool:
-        return {"true": True, "yes": True, "false": False, "no": False}[text.lower()]
-    return kind(text)
-
-
-def _read_fields(cls: type, given: Any, where: str) -> Any:
-    known = {field.name: field for field in fields(cls)}
-    if not isinstance(given, dict):
-        raise InputError(f"{where} should be `key: value` lines, such as {' and '.join(list(known)[:2])}.")
-    values = {}
-    for key, value in given.items():
-        if key not in known:
-            guess = get_close_matches(str(key).lower(), known, n=1)
-            hint = f"Did you mean {guess[0]!r}?" if guess else f"The keys are {', '.join(known)}."
-            raise InputError(f"{where} has the unknown key {key!r}. {hint}")
-        if value in (None, "", "null", "~"):
-            continue
-        kind: Any = (get_args(known[key].type) or [known[key].type])[0]
-        try:
-            values[key] = _convert(value, kind)
-        except (ValueError, KeyError):
-            found = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
-            raise InputError(f"{where}: {key} should be {KINDS[kind]}, not {found}.") from None
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
-        raise InputError(f"{where} lacks {', '.join(missing)}.")
-    return cls(**values)
+def _complaint(error: ValidationError, where: str) -> str:
+    """The first problem, in a recipe's own words. A misspelt key comes before the key that it leaves missing."""
+    problem = min(error.errors(), key=lambda x: x["type"] != "extra_forbidden")
+    kind, found, (*within, key) = problem["type"], problem["input"], problem["loc"] or ("",)
+    numbers = [x for x in problem["loc"] if isinstance(x, int)]
+    where += "".join(f", seam {n + 1}" for n in numbers if within)
+    known = list((SeamRecipe if within else Recipe).model_fields)
+    if kind == "model_type":
+        return f"{where} should be `key: value` lines, such as {' and '.join(known[:2])}."
+    if kind == "missing":
+        return f"{where} lacks {key}."
+    if kind in ("extra_forbidden", "invalid_key"):
+        guess = get_close_matches(str(key).lower(), known, n=1)
+        hint = f"Did you mean {guess[0]!r}?" if guess else f"The keys are {', '.join(known)}."
+        return f"{where} has the unknown key {key!r}. {hint}"
+    wanted = f"one of {problem['ctx']['expected']}" if kind == "literal_error" else KINDS.get(kind[:3], "a number")
+    shown = f"a {type(found).__name__}" if isinstance(found, list | dict) else repr(found)
+    return f"{where}: {key} should be {wanted}, not {shown}."
 
 
 def _locate(name: str, base: Path) -> str:
@@ -116,13 +110,13 @@ def read_recipe(recipe: PathLike | dict[str, Any]) -> Recipe:
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not a valid recipe: {brief(error)}") from None
 
-    parsed: Recipe = _read_fields(Recipe, given, where)
+    try:
+        parsed = Recipe.model_validate(given)
+    except ValidationError as error:
+        raise InputError(_complaint(error, where)) from None
     if parsed.format_version != 1:
         raise InputError(f"{where} has format_version {parsed.format_version}, and this release reads 1.")
-    if parsed.dtype not in (None, *DTYPES):
-        raise InputError(f"{where}: dtype should be one of {', '.join(DTYPES)}, not {parsed.dtype!r}.")
     parsed.host = _locate(parsed.host, base)
-    parsed.seams = [_read_fields(SeamRecipe, seam, f"{where}, seam {n}") for n, seam in enumerate(parsed.seams, 1)]
     names = [seam.name for seam in parsed.seams]
     for seam in parsed.seams:
         seam.donor = _locate(seam.donor, base)

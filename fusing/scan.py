@@ -12,28 +12,29 @@ import torch
 import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from ..base_errors import InputError, require_positive
+from ..base_families import find_layers, language_model_class
+from ..checkpoints.loading import fast_precision, load_model, on_meta
+from ..checkpoints.source import Source
 from ..configuration_oblivion import SeamConfig
-from ..errors import InputError, require_positive
-from ..layers_block import SkippedLayer, with_stream
-from ..layers_seam import rms_norm
-from ..modeling_families import find_layers
-from ..running.loading import fast_precision, load_model, model_class
-from ..support.console import progress
-from ..support.files import PathLike, require_new, write_text
-from ..support.source import Source
-from ..training.data import read_documents
-from .alignment import Passage, read_passages, run, streams
-from .carry import measure_carry
-from .plan import Plan, on_meta, plan_fusion
-from .readout import solve_readout
+from ..data.documents import read_documents
+from ..oblivion_block import SkippedLayer, with_stream
+from ..oblivion_seam import rms_norm
+from ..utils.console import progress
+from ..utils.files import PathLike, require_new, write_text
+from .alignment import AlignedText, align_texts, run, streams
+from .head_map import solve_head_map
+from .plan import Plan, plan_fusion
 from .recipe import read_recipe
 from .ridge import Ridge, outliers_down
 from .scan_report import Cut, Scan
 from .selfcheck import self_check
+from .sensitivity import measure_sensitivity
 
 HOST_LAYERS, DONOR_LAYERS = 6, 10  # the most of each that are tried
-SCORED_SHARE = 16  # one passage in this many is kept from the fit, for scoring
+SCORED_SHARE = 16  # one text in this many is kept from the fit, for scoring
 
 
 def scan(
@@ -60,9 +61,9 @@ def scan(
     documents = read_documents(data)
     plan, seams = _candidates(host, donor, budget)
     (source,) = plan.donors.values()
-    passages = read_passages(plan.host, source, documents, tokens)
-    scored, fitted = passages[::SCORED_SHARE], [x for n, x in enumerate(passages) if n % SCORED_SHARE]
-    if not fitted or not any(_shared_targets(passage)[0] for passage in scored):
+    texts = align_texts(plan.host, source, documents, tokens)
+    scored, fitted = texts[::SCORED_SHARE], [x for n, x in enumerate(texts) if n % SCORED_SHARE]
+    if not fitted or not any(_shared_targets(aligned)[0] for aligned in scored):
         raise InputError(f"{data} is too short to fit on one part and score on another. A few pages will do.")
     self_check(plan)
 
@@ -89,7 +90,8 @@ def _candidates(host: PathLike, donor: PathLike, budget: float | None) -> tuple[
     plan = plan_fusion(read_recipe({"host": str(host), "seams": [whole]}))
     (seam,), config, width = plan.config.seams, plan.donors[name].config, plan.config.hidden_size
     sizes = [
-        sum(x.numel() for x in layer.parameters()) for layer in find_layers(on_meta(model_class(config), config))[1]
+        sum(x.numel() for x in layer.parameters())
+        for layer in find_layers(on_meta(language_model_class(config), config))[1]
     ]
     stitches, seams = width * (2 * seam.donor_config.hidden_size + width + 1), []
     # Early entries differ most, and the first layer is left out: it expects embeddings to the last digit.
@@ -106,15 +108,15 @@ def _candidates(host: PathLike, donor: PathLike, budget: float | None) -> tuple[
     return plan, seams
 
 
-def _shared_targets(passage: Passage) -> tuple[list[int], list[int]]:
+def _shared_targets(aligned: AlignedText) -> tuple[list[int], list[int]]:
     """The positions, in each vocabulary, after which both go on with the same token."""
-    pairs = list(zip(passage.host_at, passage.donor_at, strict=True))
+    pairs = list(zip(aligned.host_at, aligned.donor_at, strict=True))
     both = [(a, b) for (a, b), following in itertools.pairwise(pairs) if following == (a + 1, b + 1)]
     return [a for a, _ in both], [b for _, b in both]
 
 
 @contextmanager
-def _cut_down(donor: Any, seam: SeamConfig, entering: Tensor, exit_map: Tensor | None) -> Iterator[None]:
+def _cut_down(donor: PreTrainedModel, seam: SeamConfig, entering: Tensor, exit_map: Tensor | None) -> Iterator[None]:
     """Make the donor run only the block, on `entering`, and hand its head the result through `exit_map`."""
 
     def enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -136,20 +138,22 @@ def _cut_down(donor: Any, seam: SeamConfig, entering: Tensor, exit_map: Tensor |
         yield
 
 
-def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage], scored: list[Passage]) -> Scan:
+def _score(
+    plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[AlignedText], scored: list[AlignedText]
+) -> Scan:
     (source,), (whole,) = plan.donors.values(), plan.config.seams
     (host, donor), end = (load_model(x, widen=True) for x in (plan.host, source)), whole.last_layer + 1
     host_depths = [layer + 1 for layer in _spread(plan.config.num_hidden_layers, HOST_LAYERS)]
     exits = {seam.last_layer + 1 for seam, _ in seams} - {end}
     donor_depths = {seam.first_layer for seam, _ in seams} | exits | ({end} if exits else set())
-    targets = [(passage, *_shared_targets(passage)) for passage in scored]
+    targets = [(aligned, *_shared_targets(aligned)) for aligned in scored]
     count = sum(len(at) for _, at, _ in targets)
 
-    def read(model: Any, ids: list[int], depths: Any, at: Any = slice(None)) -> dict[int, Tensor]:
+    def read(model: PreTrainedModel, ids: list[int], depths: Any, at: Any = slice(None)) -> dict[int, Tensor]:
         with fast_precision(plan.config):
             return {depth: stream[at] for depth, stream in streams(model, ids, depths).items()}
 
-    def loss(model: Any, ids: list[int], at: list[int], following: list[int]) -> float:
+    def loss(model: PreTrainedModel, ids: list[int], at: list[int], following: list[int]) -> float:
         with fast_precision(plan.config):
             logits = run(model, ids)[at].float()
         return F.cross_entropy(logits, torch.tensor(following).long().to(logits.device), reduction="sum").item() / count
@@ -161,7 +165,7 @@ def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage
                 (read(host, x.host_ids, host_depths, x.host_at), read(donor, x.donor_ids, donor_depths, x.donor_at))
             )
             advance(1)
-    held_out = [read(host, passage.host_ids, host_depths) for passage in scored]
+    held_out = [read(host, aligned.host_ids, host_depths) for aligned in scored]
 
     def solve(side: int, depth: int, donor_depth: int) -> Tensor:
         x, y = torch.cat([pair[side][depth] for pair in samples]), torch.cat([pair[1][donor_depth] for pair in samples])
@@ -172,29 +176,29 @@ def _score(plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[Passage
     with progress("Scoring cuts", len(host_depths) * len(seams)) as advance:
         for depth, (seam, added) in itertools.product(host_depths, seams):
             seam.layer_outputs, stitch, total = whole.layer_outputs, solve(0, depth, seam.first_layer), 0.0
-            for (passage, host_at, donor_at), host_streams in zip(targets, held_out, strict=True):
+            for (aligned, host_at, donor_at), host_streams in zip(targets, held_out, strict=True):
                 entering = F.linear(rms_norm(host_streams[depth]), stitch)
                 with _cut_down(donor, seam, entering, exit_maps.get(seam.last_layer + 1)):
-                    total += loss(donor, [0] * len(entering), host_at, [passage.donor_ids[n + 1] for n in donor_at])
+                    total += loss(donor, [0] * len(entering), host_at, [aligned.donor_ids[n + 1] for n in donor_at])
             scores.append((depth - 1, seam.first_layer, seam.last_layer, added, total))
             advance(1)
 
-    def host_loss(passage: Passage) -> float:
-        at = _shared_targets(passage)[0]
-        return loss(host, passage.host_ids, at, [passage.host_ids[n + 1] for n in at])
+    def host_loss(aligned: AlignedText) -> float:
+        at = _shared_targets(aligned)[0]
+        return loss(host, aligned.host_ids, at, [aligned.host_ids[n + 1] for n in at])
 
     layers, alone = [depth - 1 for depth in host_depths], sum(map(host_loss, scored))
-    readout = solve_readout((host, donor), (plan.host.tokenizer(), source.tokenizer()), fitted)
-    gains = {} if readout is None else measure_carry(host, donor, readout, scored, layers, host_loss, alone)
+    head_map = solve_head_map((host, donor), (plan.host.tokenizer(), source.tokenizer()), fitted)
+    gains = {} if head_map is None else measure_sensitivity(host, donor, head_map, scored, layers, host_loss, alone)
     most = max(gains.values(), default=0.0)
-    carry = {layer: gains[layer] / most if most else 1.0 for layer in layers}
-    cuts = [Cut(*cut, promise=carry[cut[0]] * max(alone - cut[-1], 0.0)) for cut in scores]
+    sensitivity = {layer: gains[layer] / most if most else 1.0 for layer in layers}
+    cuts = [Cut(*cut, promise=sensitivity[cut[0]] * max(alone - cut[-1], 0.0)) for cut in scores]
     return Scan(
         host=_located(plan.host),
         donor=_located(source),
         name=whole.name,
         cuts=sorted(cuts, key=lambda cut: (-cut.promise, cut.loss)),
-        carry=carry,
+        sensitivity=sensitivity,
         host_loss=alone,
         donor_loss=sum(loss(donor, x.donor_ids, at, [x.donor_ids[n + 1] for n in at]) for x, _, at in targets),
         tokens=count,

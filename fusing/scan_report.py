@@ -11,7 +11,7 @@ CELL = 56, 30  # of the heat map, in pixels
 class Cut:
     """A place for a seam, the `parameters` that it adds, and the donor's `loss` through it in nats per token.
 
-    Cuts rank by `promise`: how far that loss is below the host's, times the carry of the host's layer.
+    Cuts rank by `promise`: how far that loss is below the host's, times the sensitivity of the host's layer.
     """
 
     after_layer: int
@@ -26,17 +26,19 @@ class Cut:
 class Scan:
     """Printing one gives the table. `cuts` come best first. All losses are over the same held-out `tokens`.
 
-    `carry` says how much of a donor's advice gets from each host layer to the head, as a fraction of the most.
+    `sensitivity` says how much of a donor's advice gets from each host layer to the head, as a fraction of the most.
     """
 
     host: str
     donor: str
     name: str
     cuts: list[Cut]
-    carry: dict[int, float]
+    sensitivity: dict[int, float]
     host_loss: float
     donor_loss: float
     tokens: int
+
+    carry = property(lambda self: self.sensitivity, doc="Another name for `sensitivity`.")
 
     @property
     def promising(self) -> bool:
@@ -68,10 +70,10 @@ class Scan:
     def __str__(self) -> str:
         (blocks, rows), best = self._grid(), self.cuts[0]
         lines = ["The donor's loss, by host layer (down) and block (across). Darker cuts promise more.", ""]
-        lines.append("    carry" + "".join(f"{block:>6}  " for block in blocks))
+        lines.append("    sens." + "".join(f"{block:>6}  " for block in blocks))
         for layer, cells in rows.items():
             lines.append(
-                f"{layer:>3}{self.carry[layer]:>6.0%}"
+                f"{layer:>3}{self.sensitivity[layer]:>6.0%}"
                 + "".join(f"{loss:>6.2f}{SHADES[int(-(-4 * heat // 1))] * 2}" for loss, heat in cells)
             )
         return "\n".join(

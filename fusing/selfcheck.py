@@ -13,18 +13,19 @@ from torch import Tensor
 from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from ..base_errors import InputError, brief
+from ..base_families import find_layers
+from ..base_loss import cap_logits
+from ..base_private import RECURRENT_ROLLBACK, allow_rollback
+from ..checkpoints.loading import on_meta
+from ..configuration_muse_spark import MuseSparkOmniConfig
 from ..configuration_oblivion import OblivionConfig, SeamConfig
-from ..configuration_omni import MuseSparkOmniConfig
-from ..errors import InputError, brief
-from ..generation_rollback import RECURRENT_ROLLBACK, allow_rollback
-from ..layers_block import build_block, run_block, stream_of
-from ..layers_loss import cap_logits
-from ..modeling_families import find_layers
 from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..modeling_oblivion import OblivionForCausalLM
-from ..support.console import progress
+from ..oblivion_block import build_block, run_block, stream_of
+from ..utils.console import progress
 from .miniature import VOCAB, WINDOW, adopt_weight, initialise_rest, miniature, randomise
-from .plan import Plan, on_meta
+from .plan import Plan
 
 LENGTH = 2 * WINDOW + 2
 TOLERANCE = 2e-3  # of the largest value: deep random stacks round to about 1e-4, and faults show as 1e-1

@@ -1,1 +1,1 @@
-"""Taking a finished model to other people: its card, the Hub, an endpoint and a demo page."""
+"""Taking a finished model to other people: its card, the Hub, an endpoint and a Space."""

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from huggingface_hub import SpaceCard, SpaceCardData
 
-from ..errors import InputError, brief
-from ..fusing.adopt import link
-from ..running.talking import load_speaker
-from ..support.files import PathLike, new_folder, require_new
-from ..support.source import Source
-from .card import ROOT, requirements
-from .serve import listening
+from ..base_errors import InputError, brief
+from ..checkpoints.code import ROOT
+from ..checkpoints.source import Source
+from ..serving.serve import listening
+from ..serving.terminal import load_generator
+from ..utils.files import PathLike, link, new_folder, require_new
+from .card import requirements
 
-PACKAGES = ("", "fusing", "publishing", "running", "support", "training")
+PACKAGES = ("", *(path.parent.name for path in ROOT.glob("*/__init__.py")))
 SPACE_APP = """from pathlib import Path
 
 import oblivion
@@ -35,7 +35,7 @@ def app(model: PathLike, *, host: str = "127.0.0.1", port: int = 7860, space: Pa
     try:
         import gradio
 
-        from .page import MAX_UPLOAD, build_page
+        from ..serving.page import MAX_UPLOAD, build_page
     except ImportError as error:
         raise InputError(f"The page needs the `app` extra: {brief(error)}") from None
     source = Source(model)
@@ -43,7 +43,7 @@ def app(model: PathLike, *, host: str = "127.0.0.1", port: int = 7860, space: Pa
         return _write_space(source, require_new(space), gradio.__version__)
     with listening(host, port) as listener:
         port = listener.getsockname()[1]
-    page = build_page(load_speaker(source), source.credit)
+    page = build_page(load_generator(source), source.credit)
     page.launch(server_name=host, server_port=port, max_file_size=MAX_UPLOAD, share=False, footer_links=[])
     return None
 

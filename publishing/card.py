@@ -1,31 +1,28 @@
 """`oblivion card`: write a folder's model card, and the files that Inference Endpoints need."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-from transformers.dynamic_module_utils import get_relative_import_files
+from transformers import PreTrainedConfig
 
-from ..errors import InputError
-from ..generation_speaker import modalities
-from ..running.inspection import inspect
-from ..running.talking import load_speaker
-from ..support.console import note, progress
-from ..support.files import PathLike, write_text
-from ..support.source import Source
+from ..checkpoints.code import HANDLER, backup_name, export_code, other_code, replace_code
+from ..checkpoints.source import Source
+from ..checkpoints.upgrade import model_folder
+from ..inspecting.inspection import inspect
+from ..serving.terminal import load_generator
 from ..training.evaluation import eval
+from ..utils.console import note, progress
+from ..utils.files import PathLike, write_text
+from ..utils.models import modalities, seams_of
 from .card_text import NAME_LINE, PICTURE, Parent, card_text
 from .picture import draw_stack
 
-ROOT = Path(__file__).parents[1]
 README = "README.md"
-BACKUP = ".previous"
 SEAL = "<!-- Written by `oblivion card`: {} -->\n"
 QUESTIONS = ("What is a prime number?", "Name three colours.")
 OPENINGS = ("The capital of France is", "def read_lines(path):")
@@ -42,7 +39,8 @@ def card(
 ) -> Path:
     """Write README.md, a picture of the stack, handler.py and requirements.txt into the folder `model`.
 
-    A file that someone else wrote or edited is kept, with `.previous` added to its name.
+    A file that someone else wrote or edited is kept, with `.previous` added to its name. So is the folder's code,
+    if it is not today's, which then replaces it.
 
     Args:
         model: A folder.
@@ -55,13 +53,13 @@ def card(
     source = Source(folder := model_folder(model))
     config, name = source.config, repo_id or folder.resolve().name
     scores = None if data is None else (Path(data).resolve().name, eval(folder, data))
-    speaker, examples = load_speaker(source), []
-    chat = not speaker.prompter.turn_end
+    generator, examples = load_generator(source), []
+    chat = not generator.prompter.turn_end
     prompts = [prompts] if isinstance(prompts, str) else prompts or (QUESTIONS if chat else OPENINGS)
     asked = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
     with progress("Writing examples", len(asked)) as advance:
         for prompt, question in zip(prompts, asked, strict=True):
-            examples.append((prompt, speaker.reply(question, max_new_tokens=max_new_tokens).text))
+            examples.append((prompt, generator.reply(question, max_new_tokens=max_new_tokens).text))
             advance(1)
 
     parents = _parents(config)
@@ -90,15 +88,6 @@ def card(
     return folder / README
 
 
-def model_folder(model: PathLike) -> Path:
-    """`model` as a folder that holds one of our models, with its code."""
-    if not (folder := Path(model).expanduser()).is_dir():
-        raise InputError(f"{model} is not a folder.")
-    if "auto_map" not in Source(folder).fields:
-        raise InputError(f"{model} carries no code. Make it with `oblivion fuse`, `adopt` or `attach`.")
-    return folder
-
-
 def rename_in_card(folder: Path, repo_id: str) -> None:
     """Make the snippet of a card that we wrote load `repo_id`."""
     text, ours = (folder / README).read_text(encoding="utf-8-sig"), _unsealed(folder / README)
@@ -121,25 +110,22 @@ def _unsealed(path: Path) -> str | None:
 
 def _replace(path: Path, text: str, ours: bool = False) -> None:
     if path.exists() and not ours and path.read_bytes() != text.encode():
-        names = (path.with_name(path.name + BACKUP + (str(n) if n > 1 else "")) for n in itertools.count(1))
-        (kept := next(name for name in names if not name.exists())).write_bytes(path.read_bytes())
+        (kept := backup_name(path)).write_bytes(path.read_bytes())
         note(f"The earlier {path.name} is kept as {kept.name}.")
     write_text(path, text)
 
 
-def requirements(config: Any) -> list[str]:
+def requirements(config: PreTrainedConfig) -> list[str]:
     """What a machine must install to run a model as remote code."""
     media = ["av>=14.2", "pillow>=11.3", "torchvision"] if modalities(config) else []
     return ["accelerate>=1.15", "torch>=2.11", "transformers>=5.24", *media]
 
 
-def _add_endpoint(folder: Path, config: Any) -> None:
-    glimmer = getattr(config, "host_config", config).model_type == "muse_glimmer"  # it is saved with stock's processor
-    for entry in ["generation_requests.py", *["processing_muse_spark.py"] * glimmer]:
-        for file in map(Path, [ROOT / entry, *get_relative_import_files(ROOT / entry)]):
-            if not (folder / file.name).exists():  # the model's own copy of a file stays as it is
-                write_text(folder / file.name, file.read_text(encoding="utf-8"))
-    _replace(folder / "handler.py", Path(__file__).with_name("handler.py").read_text(encoding="utf-8"))
+def _add_endpoint(folder: Path, config: PreTrainedConfig) -> None:
+    if other_code(folder):  # the examples and results are those of today's code, and the handler needs it
+        note(f"{folder} now has today's code. Its earlier code is kept in {replace_code(folder)}.")
+    export_code(folder, endpoint=True)
+    _replace(folder / HANDLER, Path(__file__).with_name(HANDLER).read_text(encoding="utf-8"))
     _replace(folder / "requirements.txt", "".join(f"{line}\n" for line in requirements(config)))
 
 
@@ -152,8 +138,8 @@ def _license(name: str, revision: str | None) -> str | None:
     return ", ".join(stated) if isinstance(stated, list) else stated
 
 
-def _parents(config: Any) -> list[Parent]:
+def _parents(config: PreTrainedConfig) -> list[Parent]:
     named = [("host", getattr(config, "host", None), getattr(config, "revision", None))]
-    named += [(f"seam {seam.name}", seam.donor, seam.revision) for seam in getattr(config, "seams", [])]
+    named += [(f"seam {seam.name}", seam.donor, seam.revision) for seam in seams_of(config)]
     named += [("base", name, revision) for name, revision in getattr(config, "parents", {}).items()]
     return [Parent(role, name, revision, _license(name, revision)) for role, name, revision in named if name]

@@ -1,14 +1,16 @@
 """The Markdown of a model card. Whatever a user or a model wrote goes into it as code, and so stays text."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from transformers import PreTrainedConfig
 
 from ..fusing.recipe import SeamRecipe
-from ..running.inspection import Inspection
+from ..inspecting.inspection import Inspection
 from ..training.evaluation import describe
+from ..utils.models import seams_of
 
 PICTURE = "stack.svg"
 NAME_LINE = "name = {!r}\n"
@@ -37,9 +39,9 @@ def _code(text: str) -> str:
     return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
 
 
-def _recipe(config: Any) -> str:
+def _recipe(config: PreTrainedConfig) -> str:
     seams = [
-        {x.name: getattr(seam, x.name) for x in fields(SeamRecipe) if getattr(seam, x.name) is not None}
+        {key: getattr(seam, key) for key in SeamRecipe.model_fields if getattr(seam, key) is not None}
         for seam in config.seams
     ]
     recipe = {"host": config.host, "revision": config.revision, "seams": seams}
@@ -66,7 +68,7 @@ def _snippet(name: str, prompt: str, chat: bool) -> str:
 
 def card_text(
     name: str,
-    config: Any,
+    config: PreTrainedConfig,
     inspection: Inspection,
     parents: list[Parent],
     examples: list[tuple[str, str]],
@@ -74,7 +76,7 @@ def card_text(
     chat: bool,
 ) -> str:
     """`examples` are prompts with the model's replies, and `scores` a data file's name with what `eval` gave."""
-    seams = getattr(config, "seams", None)
+    seams = seams_of(config)
     kind = (
         "A fusion: layers of donor models, spliced into a host model"
         if seams

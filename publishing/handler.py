@@ -10,7 +10,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 class EndpointHandler:
     """Call it with `{"inputs": text or messages, "parameters": {...}}`. A bad request raises `ValueError`.
 
-    generation_requests.py has the parameters and the limits.
+    serving_requests.py has the parameters and the limits.
     """
 
     def __init__(self, path: str = "") -> None:
@@ -27,7 +27,7 @@ class EndpointHandler:
                 raise ValueError("This handler reads media only for Muse and Qwen3-Omni models.")
             return saved
 
-        responder = get_class_from_dynamic_module("generation_requests.Responder", path)
+        responder = get_class_from_dynamic_module("serving_requests.Responder", path)
         self.respond = responder(model, AutoTokenizer.from_pretrained(path, trust_remote_code=True), processor)
 
     def __call__(self, data: dict[str, Any]) -> list[dict[str, str]]:

@@ -4,7 +4,7 @@ from html import escape
 
 from transformers import PreTrainedConfig
 
-from ..running.inspection import Stage, stages
+from ..inspecting.inspection import Stage, stages
 
 WIDTH, ROW, GAP = 760, 46, 18
 FILLS = {"end": "#e5e7eb", "host": "#bfdbfe", "seam": "#fed7aa"}

@@ -1,20 +1,15 @@
 """`oblivion publish`: check a folder as a stranger would load it, and upload it to the Hub."""
 
-from pathlib import Path
-
-import torch
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
-from transformers import AutoTokenizer
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ..errors import InputError, blaming, brief
-from ..generation_speaker import input_device
-from ..running.loading import spilling
-from ..support.files import PathLike
-from ..support.source import Source
-from .card import BACKUP, README, card, model_folder, rename_in_card
+from ..base_errors import InputError, blaming, brief
+from ..checkpoints.code import BACKUP, HANDLER, other_code
+from ..checkpoints.source import Source
+from ..checkpoints.upgrade import model_folder, own_logits, upgrade
+from ..utils.files import PathLike
+from .card import README, card, rename_in_card
 
 # Hidden files, leftovers of training, and pickles.
 LEFT_OUT = [".*", "*/.*", "*__pycache__*", "checkpoint-*", f"*{BACKUP}*", "*.bin", "*.pt", "*.pth", "*.pkl"]
@@ -34,8 +29,12 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
     with blaming("The repository's name"):
         validate_repo_id(repo_id)
     folder, hub = model_folder(model), HfApi()
-    _require_loading(folder)
-    if not all((folder / name).exists() for name in (README, "handler.py")):
+    Source(folder).tokenizer()
+    if not own_logits(folder).isfinite().all():
+        raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
+    if not all((folder / name).exists() for name in (README, HANDLER)):
+        if other_code(folder):
+            upgrade(folder)
         card(folder, repo_id=repo_id)
     try:
         url = hub.create_repo(repo_id, private=not public, exist_ok=True)
@@ -53,21 +52,3 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
         hint = " Run `hf auth login` with a token that may write." * (error.response.status_code in (401, 403))
         raise InputError(f"The Hub refused {repo_id}: {brief(error, 200)}{hint}") from None
     return str(url)
-
-
-@torch.no_grad()
-def _require_loading(folder: Path) -> None:
-    source = Source(folder)
-    source.fetch_weights()
-    source.tokenizer()
-    try:
-        with spilling() as spill:
-            # Not through the Auto class, which would prefer code that this process has loaded before.
-            own = get_class_from_dynamic_module(source.fields["auto_map"]["AutoModelForCausalLM"], folder)
-            model = own.from_pretrained(folder, use_safetensors=True, device_map="auto", offload_folder=spill)
-            ids = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("Hello", return_tensors="pt").input_ids
-            finite = model(ids.to(input_device(model))).logits.isfinite().all()
-    except Exception as error:
-        raise InputError(f"{folder} does not load, so nothing was uploaded: {brief(error)}") from None
-    if not finite:
-        raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")

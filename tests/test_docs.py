@@ -16,12 +16,13 @@ import torch
 import transformers as tf
 import typer
 import yaml
-from processes import ROOT, blocks, free_port, run, run_script
+from processes import ROOT, blocks, free_port, run
 
 import oblivion
 from oblivion.cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAUNCHERS = {"accelerate": "accelerate.commands.accelerate_cli", "torchrun": "torch.distributed.run"}
 
 
 def lines(page):
@@ -88,10 +89,9 @@ def test_the_sharding_guide(here, saved, command):
     for program, *words in lines("sharding.md"):
         if program == "oblivion":
             command(*words)
-        elif program == "accelerate":
-            run(sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", free_port(), *words[1:])
         else:
-            run_script(here / words[-1], ranks=int(words[-2]), ACCELERATE_USE_CPU="true")
+            words[1:1] = ["--main_process_port", free_port()] if program == "accelerate" else ["--local-addr=127.0.0.1"]
+            run(sys.executable, "-m", LAUNCHERS[program], *words, ACCELERATE_USE_CPU="true")
     tiny.tokenizer().save_pretrained("sharded")
     with pytest.raises(oblivion.InputError, match="parts that ranks saved"):
         loss("sharded")

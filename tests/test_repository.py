@@ -1,6 +1,7 @@
 """The repository as a Hub model repo, and as a package."""
 
 import ast
+import graphlib
 import sys
 import zipfile
 from pathlib import Path
@@ -13,7 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from oblivion.fusing.recipe import read_recipe
 
 ROOT = Path(__file__).parents[1]
-TRAVELLING = sorted(path for path in ROOT.glob("*.py") if path.name != "__init__.py")
+LAYERS = ["", "utils", "fast", "checkpoints", "data", "fusing", "training", "serving", "inspecting", "publishing"]
+LAYERS += ["cli"]
+SOURCE = [path for layer in LAYERS for path in (ROOT / layer).glob("*.py") if path.name != "__init__.py"]
+OWNERS = ["oblivion", "rnj1", "step3p5", "muse_spark", "qwen3_omni"]
+
+
+def level(path):
+    return 0 if path.parent == ROOT else LAYERS.index(path.parent.name)
 
 
 def test_the_flagship_builds_from_the_root_as_its_recipe_says():
@@ -35,15 +43,26 @@ def test_the_weightless_root_says_how_to_make_weights():
         AutoModelForCausalLM.from_pretrained(ROOT, trust_remote_code=True)
 
 
-@pytest.mark.parametrize("path", TRAVELLING, ids=lambda path: path.name)
-def test_root_modules_import_only_what_the_remote_code_loader_can_follow(path):
+def imports_of(path):
+    """Our own files that this one imports, inside functions too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
-            assert node.level == 1
-            assert ROOT / f"{node.module}.py" in TRAVELLING
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            yield from [base / f"{x.name}.py" for x in node.names] if base.is_dir() else [base.with_suffix(".py")]
+
+
+def test_folders_import_downwards_only_and_nothing_imports_in_a_circle():
+    graph = {path: set(imports_of(path)) for path in SOURCE}
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(LAYERS[1:])
+    for path, imported in graph.items():
+        assert all(x in graph and level(x) <= level(path) for x in imported), path
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_models_files_import_no_other_models():
+    for path in ROOT.glob("*.py"):
+        owners = {name for x in (path, *imports_of(path)) for name in OWNERS if name in x.stem}
+        assert path.name == "__init__.py" or owners == {name for name in OWNERS if name in path.stem}, path
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(recipe, corpus, tmp_path):

@@ -20,7 +20,7 @@ from oblivion import (
     Step3p5Config,
     Step3p5ForCausalLM,
 )
-from oblivion.generation_rollback import RECURRENT_ROLLBACK
+from oblivion.base_private import RECURRENT_ROLLBACK
 
 VOCAB = 288
 WINDOW = 4

@@ -1,1 +1,1 @@
-"""Reading data, training on it and scoring it."""
+"""Training a model, scoring it, and balancing its experts."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..errors import InputError
+from ..base_errors import InputError
 
 
 class BalanceExperts(TrainerCallback):
@@ -34,7 +34,9 @@ class BalanceExperts(TrainerCallback):
         self._hooks: list[Any] = []
         self._calls: list[tuple[bool, Tensor | None]] = []  # in a fusion, one stack runs inside another
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **kwargs: Any
+    ) -> None:
         self.on_train_end(args, state, control)  # a run that failed has left its hooks
         # By attribute, since a model loaded as remote code has classes of its own.
         self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "router_bias")}
@@ -54,7 +56,9 @@ class BalanceExperts(TrainerCallback):
                 self._hooks.append(stack.register_forward_pre_hook(self._enter, with_kwargs=True))
                 self._hooks.append(stack.register_forward_hook(self._leave, always_call=True))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -73,7 +77,9 @@ class BalanceExperts(TrainerCallback):
             self._step[name] = self._step[name].to(chosen.device).index_add(0, chosen.flatten(), real.flatten())
 
     @torch.no_grad()
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         counted = torch.cat([counts.to(args.device) for counts in self._step.values()])
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(counted)
@@ -88,7 +94,9 @@ class BalanceExperts(TrainerCallback):
                     change = distribute_tensor(change, bias.device_mesh, bias.placements)
                 bias += change
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
         if "loss" in logs:
             recent = [(counts - self._logged[name]).double() for name, counts in self.loads.items()]
             self._logged = dict(self.loads)

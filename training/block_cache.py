@@ -10,10 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from ..layers_loss import IGNORED
+from ..base_loss import IGNORED
+from ..data.rows import Row
 from .ranks import rank, world_size
-from .rows import Row
 
 
 def _key(ids: Tensor, labels: Tensor) -> tuple[str, int]:
@@ -22,7 +23,7 @@ def _key(ids: Tensor, labels: Tensor) -> tuple[str, int]:
     return hashlib.sha256(torch.stack([ids, labels])[:, :length].long().cpu().numpy().tobytes()).hexdigest(), length
 
 
-def cache_first_block(model: Any, rows: list[Row], folder: Path) -> None:
+def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> None:
     """Cache the lowest seam's block, if nothing that feeds it trains, and if the rows that repeat fit the disk.
 
     A stored output is always preferred to a fresh one, so a resumed run sees the same numbers as an unbroken one.

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..errors import require_positive
-from ..generation_speaker import input_device
-from ..layers_loss import IGNORED
-from ..modeling_base import StrictPreTrainedModel
-from ..running.loading import load_model
-from ..support.console import progress
-from ..support.files import PathLike
-from ..support.source import Source
-from .data import read_documents
-from .rows import Row, prepare
+from ..base_errors import require_positive
+from ..base_loss import IGNORED
+from ..base_model import StrictPreTrainedModel
+from ..checkpoints.loading import load_model
+from ..checkpoints.source import Source
+from ..data.documents import read_documents
+from ..data.rows import Row, prepare
+from ..utils.console import progress
+from ..utils.files import PathLike
+from ..utils.models import input_device
 
 RESAMPLES = 2000
 

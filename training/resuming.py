@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
-from ..support.console import note
-from ..support.files import read_json
-from .rows import Row
+from ..base_errors import InputError
+from ..checkpoints.source import Source
+from ..data.rows import Row
+from ..utils.console import note
+from ..utils.files import read_json
+from .ranks import world_size
+from .settings import Parts, Settings
 from .trainer import checkpoints_in
 
 RUN_FORMAT_VERSION = 2  # in 1, output stitches have no `log_scale`
@@ -39,13 +42,19 @@ def schedule(rows: list[Row], tokens: int | None, seed: int) -> list[Row]:
     return order
 
 
-def fingerprint(rows: list[Row]) -> str:
-    """A hash of the rows, in their order."""
+def identity(source: Source, rows: list[Row], settings: Settings, parts: Parts) -> dict[str, Any]:
+    """What must not change, under the names by which a refusal calls it."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(row.get("messages")).encode())
         digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
-    return digest.hexdigest()
+    trained = [parts.everything, parts.lora and settings.lora_rank, settings.input_stitches, settings.control]
+    return {
+        "model": source.revision or str(Path(source.name).resolve()),
+        "data, tokens or seq_len": digest.hexdigest(),
+        "choice of what trains": trained,
+        "number of ranks, or shard": [world_size(), settings.shard],
+    } | {name: getattr(settings, name) for name in ("batch_size", "learning_rate", "quantize", "seed")}
 
 
 def resume_point(run: Path, settings: dict[str, Any]) -> tuple[str | None, int]:

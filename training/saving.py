@@ -1,21 +1,21 @@
 """Writes a trained model a tensor at a time, so that no rank ever holds all of it."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..errors import InputError
-from ..fusing.reader import Reader
-from ..fusing.writer import ShardWriter, finish_copy, layout_of
-from ..support.files import new_folder
-from ..support.source import Source
+from ..base_errors import InputError
+from ..checkpoints.reader import Reader
+from ..checkpoints.source import Source
+from ..checkpoints.writer import ShardWriter, finish_copy, layout_of
+from ..utils.files import new_folder
 from .ranks import on_first_rank, rank, whole
 
 
 @torch.no_grad()
-def save_trained(model: Any, changed: set[str], source: Source, out: Path) -> None:
+def save_trained(model: PreTrainedModel, changed: set[str], source: Source, out: Path) -> None:
     """Take the `changed` tensors from `model`, and the rest from `source`, with any LoRA merged into them.
 
     What did not train therefore keeps its stored precision, even if it was quantised or cast for the run.

@@ -3,30 +3,28 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import PrinterCallback
+from transformers import PreTrainedModel, PrinterCallback
 from transformers.distributed import DistributedConfig
 
-from ..configuration_omni import MuseSparkOmniConfig
-from ..errors import InputError, require_positive
-from ..fusing.writer import READOUTS
-from ..generation_speaker import input_device
-from ..running.loading import fast_precision, load_model, quantized
-from ..support.console import note, progress
-from ..support.files import PathLike, claimed, require_new, require_space
-from ..support.source import Source
+from ..checkpoints.loading import fast_precision, load_model, quantized
+from ..checkpoints.source import Source
+from ..checkpoints.writer import HEAD_MAPS
+from ..data.documents import Document, has_media, read_documents
+from ..data.packing import keeps_documents_apart, pack
+from ..data.rows import Row, prepare, row_length
+from ..utils.console import note, progress
+from ..utils.files import PathLike, claimed, require_new, require_space
+from ..utils.models import input_device
 from . import ranks
 from .block_cache import cache_first_block
-from .data import has_media, read_documents
-from .packing import keeps_documents_apart, pack
-from .resuming import fingerprint, resume_point, run_folder, schedule
-from .rows import Row, prepare, row_length
+from .resuming import identity, resume_point, run_folder, schedule
 from .saving import save_trained
+from .settings import Parts, Settings
 from .trainable import TOWERS, add_lora, mark_control, reset_control, settle_frozen, thaw, thaw_stitches
-from .trainer import LeanTrainer, Pacer, arguments_for
+from .trainer import LeanTrainer, StepCallback, arguments_for
 from .whitening import Coordinates, measure
 
 FULL_RATE, LORA_RATE = 2e-5, 5e-4
@@ -79,97 +77,93 @@ def train(
         save_minutes: The time between checkpoints.
         seed: Sets the order of the rows, and dropout.
     """
-    require_positive(tokens=tokens, batch_size=batch_size, learning_rate=learning_rate, save_minutes=save_minutes)
-    require_positive(lora_rank=lora_rank)
-    out, documents, source = require_new(out), read_documents(data), Source(model)
-    config, seed, shard = source.config, seed % 2**32, (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
-    host, seams = getattr(config, "host_config", config), [x for x in getattr(config, "seams", []) if x.gate]
-    attached, media = isinstance(host, MuseSparkOmniConfig) and not host.is_native, any(map(has_media, documents))
-    full, towers = full or not (lora or attached or host is not config), attached and media
-    if not (full or lora or towers or seams):
-        lacking = f"{model} has no seams to train{', and the data has no media' * attached}"
-        raise InputError(f"{lacking}. Pass --lora, or --full to train it all.")
-    if full and lora:
-        raise InputError("Choose one of --full and --lora.")
-    if quantize and (full or shard or control == "random-donor"):
-        raise InputError("Quantised weights cannot be trained, sharded or made random. Train stitches, or use --lora.")
-    if control:
-        mark_control(config, control)
-    rows, collate = prepare(documents, source, seq_len)
-    length, run = row_length(None if media else seq_len, config), run_folder(out)
-    batch_size = batch_size or (4 if full or lora or towers else min(4, -(-512 // length)))
+    settings = Settings(**{name: x for name, x in locals().items() if name not in ("model", "data", "out")})
+    settings.shard = (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
+    return _train(require_new(out), read_documents(data), Source(model), settings)
 
-    arguments = arguments_for(run, config, batch_size, seed, activation_checkpointing)
-    options = quantized(quantize, spared=TOWERS if towers else ())
-    if shard:  # shards cannot change their dtype afterwards
+
+def _load(source: Source, settings: Settings, parts: Parts) -> tuple[PreTrainedModel, set[str]]:
+    """The model with all but `parts` frozen, and the names of the tensors that a control has changed."""
+    options = quantized(settings.quantize, spared=TOWERS if parts.towers else ())
+    if settings.shard:  # shards cannot change their dtype afterwards
         options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
-        options["dtype"] = torch.float32 if full or towers else "auto"
+        options["dtype"] = torch.float32 if parts.everything or parts.towers else "auto"
     elif ranks.world_size() > 1:
         options["device_map"] = ranks.own_device()
-    loaded = load_model(source, offload=False, widen=True, **options)
-    changed = reset_control(loaded, seed) if control else set()
-    weights = [name for name, weight in loaded.named_parameters() if weight.requires_grad]
-    loaded.requires_grad_(False)
-    if lora:
-        add_lora(loaded, lora_rank, seed)
-    thaw(loaded, [name for name in weights if full or (towers and any(part in name for part in TOWERS))])
-    if seams and not full:
-        thaw_stitches(loaded, input_stitches)
-    if not full:
-        settle_frozen(loaded)
-    trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
+    model = load_model(source, offload=False, widen=True, **options)
+    changed = reset_control(model, settings.seed) if settings.control else set()
+    weights = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    if parts.lora:
+        add_lora(model, settings.lora_rank, settings.seed)
+    thaw(model, [name for name in weights if parts.everything or (parts.towers and any(x in name for x in TOWERS))])
+    if parts.stitches:
+        thaw_stitches(model, settings.input_stitches)
+    if not parts.everything:
+        settle_frozen(model)
+    return model, changed
+
+
+def _train(out: Path, documents: list[Document], source: Source, settings: Settings) -> Path:
+    config, media = source.config, any(map(has_media, documents))
+    parts = settings.parts(source.name, config, media)
+    if settings.control:
+        mark_control(config, settings.control)
+    rows, collate = prepare(documents, source, settings.seq_len)
+    length, run = row_length(None if media else settings.seq_len, config), run_folder(out)
+    heavy = parts.everything or parts.lora or parts.towers
+    batch_size = settings.batch_size = settings.batch_size or (4 if heavy else min(4, -(-512 // length)))
+    arguments = arguments_for(run, config, settings)
+    model, changed = _load(source, settings, parts)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
 
-    if packing and not media and keeps_documents_apart(loaded, rows[0]["input_ids"]):
+    if settings.packing and not media and keeps_documents_apart(model, rows[0]["input_ids"]):
         rows = pack(rows, length)
-    rows = schedule(rows, tokens, seed)
+    rows = schedule(rows, settings.tokens, settings.seed)
     steps = -(-len(rows) // (batch_size * ranks.world_size()))
     # A warm-up's first step has a rate of 0, so a very short run has none.
     arguments.warmup_steps = -(-steps // 20) if steps >= 20 else 0
-    settings = {
-        "model": source.revision or str(Path(source.name).resolve()),
-        "data, tokens or seq_len": fingerprint(rows),
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "choice of what trains": [full, lora and lora_rank, input_stitches, control],
-        "quantize": quantize,
-        "number of ranks, or shard": [ranks.world_size(), shard],
-        "seed": seed,
-    }
 
     def batch_of(some: list[Row]) -> Row:
         return collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
 
     with ranks.on_first_rank(lambda: claimed(run)):
-        checkpoint, version = ranks.agreed(resume_point(run, settings) if ranks.rank() == 0 else None)
-        stitches = _whiten(loaded, rows, batch_of, batch_size, source) if seams and not full else {}
-        if stitches and not shard:  # a rank that skipped a sharded block would leave the others waiting
-            cache_first_block(loaded, rows, run / "blocks")
-        usual = FULL_RATE if full else NEW_PARTS_RATE / config.get_text_config().hidden_size
-        rates = {name: learning_rate or (LORA_RATE if ".lora_" in name else usual) for name in trained}
-        for name, own in stitches.items():
-            rates |= {f"seams.{name}.output_stitch.{x}": rate for x, rate in own.rates(steps, learning_rate).items()}
-        peaks = " and ".join(f"{rate:.2g}" for rate in sorted({rates[name] for name in trained}))
-        note(
-            f"Training {sum(map(torch.numel, trained.values())):,} parameters for {steps:,} steps at a rate of {peaks}."
+        same_run = identity(source, rows, settings, parts)
+        checkpoint, version = ranks.agreed(resume_point(run, same_run) if ranks.rank() == 0 else None)
+        stitches = _whiten(model, rows, batch_of, batch_size, source) if parts.stitches else {}
+        if stitches and not settings.shard:  # a rank that skipped a sharded block would leave the others waiting
+            cache_first_block(model, rows, run / "blocks")
+        usual, chosen = (
+            FULL_RATE if parts.everything else NEW_PARTS_RATE / config.get_text_config().hidden_size,
+            settings.learning_rate,
         )
+        rates = {name: chosen or (LORA_RATE if ".lora_" in name else usual) for name in trained}
+        for name, own in stitches.items():
+            rates |= {f"seams.{name}.output_stitch.{x}": rate for x, rate in own.rates(steps, chosen).items()}
+        peaks = " and ".join(f"{rate:.2g}" for rate in sorted({rates[name] for name in trained}))
+        count = sum(map(torch.numel, trained.values()))
+        note(f"Training {count:,} parameters for {steps:,} steps at a rate of {peaks}.")
         for name, own in stitches.items():
             trained[f"seams.{name}.output_stitch.gain"] = own.gain
             if version > 1:  # an older run ends as it began
                 trained[f"seams.{name}.output_stitch.log_scale"] = own.log_scale
         with progress("Training", steps) as advance:
-            pacer = Pacer(save_minutes, advance)
-            trainer = LeanTrainer(loaded, arguments, batch_of, rows, callbacks=[pacer])
+            trainer = LeanTrainer(
+                model, arguments, batch_of, rows, callbacks=[StepCallback(settings.save_minutes, advance)]
+            )
             trainer.choose(trained, rates, list(stitches.values()))
             trainer.remove_callback(PrinterCallback)
             trainer.train(resume_from_checkpoint=checkpoint)
-        save_trained(loaded, changed | set(trained), source, out)
+        save_trained(model, changed | set(trained), source, out)
     if ranks.rank() == 0:
         shutil.rmtree(run)
     return out
 
 
-def _whiten(model: Any, rows: list[Row], batch_of: Callable, batch_size: int, source: Source) -> dict[str, Coordinates]:
+def _whiten(
+    model: PreTrainedModel, rows: list[Row], batch_of: Callable, batch_size: int, source: Source
+) -> dict[str, Coordinates]:
     wanted, sample = WHITENING_TOKENS * max(seam.output_stitch.in_features for seam in model.seams.values()), []
     for row in rows[: len({id(row) for row in rows})]:
         if wanted > 0:
@@ -180,4 +174,4 @@ def _whiten(model: Any, rows: list[Row], batch_of: Callable, batch_size: int, so
         {key: x.to(input_device(model)) if hasattr(x, "to") else x for key, x in batch.items()} for batch in batches
     )
     with fast_precision(source.config):
-        return measure(model, placed, load_file(path) if (path := source.find(READOUTS)) else {})
+        return measure(model, placed, load_file(path) if (path := source.find(HEAD_MAPS)) else {})

@@ -1,17 +1,17 @@
 """Chooses what trains: stitches, attached towers, LoRA or everything. Also turns a fusion into a control."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, set_seed
+from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 from transformers.pytorch_utils import Conv1D
 
+from ..base_errors import InputError
+from ..base_families import find_layers
+from ..base_sharding import ROUTERS
 from ..configuration_oblivion import CONTROLS
-from ..errors import InputError
-from ..layers_sharding import ROUTERS
-from ..modeling_families import find_layers
+from ..utils.models import seams_of
 from .ranks import whole
 
 TOWERS = ("model.vision_", "model.audio_tower.")
@@ -21,14 +21,14 @@ def mark_control(config: PreTrainedConfig, control: str) -> None:
     """Make `config` describe a control. One with no donor then loads without its blocks."""
     if control not in CONTROLS:
         raise InputError(f"control must be {' or '.join(CONTROLS)}, not {control!r}.")
-    if not getattr(config, "seams", None) or any(seam.control for seam in config.seams):
+    if not seams_of(config) or any(seam.control for seam in config.seams):
         raise InputError("A control is made from a fusion that has its donors.")
     for seam in config.seams:
         seam.control = control
 
 
 @torch.no_grad()
-def reset_control(model: Any, seed: int) -> set[str]:
+def reset_control(model: PreTrainedModel, seed: int) -> set[str]:
     """Clear the output stitches, and initialise any blocks as for pre-training. Returns the tensors' names."""
     set_seed(seed)
     for seam in model.seams.values():
@@ -41,7 +41,7 @@ def reset_control(model: Any, seed: int) -> set[str]:
     return {f"seams.{name}" for name in model.seams.state_dict()}
 
 
-def thaw_stitches(model: Any, calibrated_too: bool) -> None:
+def thaw_stitches(model: PreTrainedModel, calibrated_too: bool) -> None:
     """Train the stitches, in fp32, where small updates survive, and whole on every rank."""
     for seam in model.seams.values():
         thawed = ["output_stitch"] + ["input_stitch"] * (calibrated_too or not seam.config.calibrated)
@@ -67,7 +67,7 @@ def thaw(model: nn.Module, names: list[str]) -> None:
             weight.data = weight.data.float()
 
 
-def settle_frozen(model: Any) -> None:
+def settle_frozen(model: PreTrainedModel) -> None:
     """Prepare the layers that do not train, which may be quantised, to pass gradients to those that do."""
     model.is_quantized = False  # or `Trainer` would insist that what trains is an adapter of PEFT's
     for module in model.modules():
@@ -77,7 +77,7 @@ def settle_frozen(model: Any) -> None:
             module.train()  # or on a CPU bitsandbytes would repack it, for inference only
 
 
-def lora_targets(model: Any) -> list[str]:
+def lora_targets(model: PreTrainedModel) -> list[str]:
     """The linear maps in the text layers of host and blocks, but no router, routed expert or draft layer."""
     inside = set()
     for stack in (getattr(model, "host", model), *(seam.block for seam in getattr(model, "seams", {}).values())):
@@ -89,7 +89,7 @@ def lora_targets(model: Any) -> list[str]:
     ]
 
 
-def add_lora(model: Any, rank: int, seed: int) -> None:
+def add_lora(model: PreTrainedModel, rank: int, seed: int) -> None:
     """Give `lora_targets` adapters that train."""
     try:
         from peft import LoraConfig, inject_adapter_in_model

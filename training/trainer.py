@@ -13,14 +13,23 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    PreTrainedConfig,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    set_seed,
+)
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..configuration_base import VersionedConfig
-from ..errors import InputError, brief
-from ..running.loading import uses_bfloat16
-from ..support.files import new_folder
+from ..base_config import VersionedConfig
+from ..base_errors import InputError, brief
+from ..checkpoints.loading import uses_bfloat16
+from ..utils.files import new_folder
 from .ranks import agreed, local, on_first_rank, rank, whole, world_size
+from .settings import Settings
 from .whitening import Coordinates
 
 WEIGHTS = "trained-{rank}.safetensors"
@@ -39,20 +48,20 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} is damaged ({brief(error)}). Remove {path.parent} to start again.") from None
 
 
-def arguments_for(run: Path, config: Any, batch_size: int, seed: int, checkpointing: bool) -> TrainingArguments:
-    """One pass over the rows as they come. `Pacer` decides when to save."""
+def arguments_for(run: Path, config: PreTrainedConfig, settings: Settings) -> TrainingArguments:
+    """One pass over the rows as they come. `StepCallback` decides when to save."""
     on_cpu, together = not torch.cuda.is_available(), world_size() > 1
     arguments = TrainingArguments(
         output_dir=str(run),
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        per_device_train_batch_size=batch_size,
+        per_device_train_batch_size=settings.batch_size,
         use_cpu=on_cpu,
         bf16=uses_bfloat16(config),
         ddp_backend="gloo" if on_cpu and together else None,
         ddp_find_unused_parameters=not isinstance(config, VersionedConfig),  # a stock model's towers may be idle
-        activation_checkpointing=checkpointing,
-        seed=seed,
+        activation_checkpointing=settings.activation_checkpointing,
+        seed=settings.seed,
         save_strategy="no",
         logging_steps=10,
         disable_tqdm=True,
@@ -64,19 +73,23 @@ def arguments_for(run: Path, config: Any, batch_size: int, seed: int, checkpoint
     return arguments
 
 
-class Pacer(TrainerCallback):
+class StepCallback(TrainerCallback):
     """Seeds each step from its number, so that checkpoints need no random state, and saves by the clock."""
 
     def __init__(self, save_minutes: float, advance: Callable[[float], None]) -> None:
         self.interval, self.saved_at, self.advance = 60 * save_minutes, time.monotonic(), advance
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.advance(state.global_step)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         set_seed((args.seed * 1_000_003 + state.global_step) % 2**32)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.advance(1)
         if agreed(time.monotonic() - self.saved_at >= self.interval):
             control.should_save, self.saved_at = True, time.monotonic()
@@ -151,4 +164,4 @@ class LeanTrainer(Trainer):
             group["lr"] = peak * shape(schedule.last_epoch)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """`Pacer` seeds every step."""
+        """`StepCallback` seeds every step."""

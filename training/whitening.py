@@ -1,7 +1,7 @@
 """Adam for output stitches, in coordinates in which it learns far more from each token.
 
 A stitch's inputs are strongly correlated, and a few are huge. Adam therefore steps in centred, whitened coordinates,
-and along the seam's readout, and each step is mapped back: the model always holds plain stitches.
+and along the seam's head map, and each step is mapped back: the model always holds plain stitches.
 
 How much of what it learns is noise depends on the text. A batch is new when it arrives, so its gradient tells whether
 the whitened part should be smaller. Adam follows that too, in one scale, which shrinks past and future steps alike.
@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..layers_loss import IGNORED
+from ..base_loss import IGNORED
 
 # Full whitening (0.5) fits noise along the weakest directions.
 POWER = 0.25
@@ -36,9 +37,9 @@ class _Moments:
 
 
 class Coordinates:
-    """Of one output stitch, whose weight is `start + exp(log_scale) * steps @ whiten + gain * readout`."""
+    """Of one output stitch, whose weight is `start + exp(log_scale) * steps @ whiten + gain * head_map`."""
 
-    def __init__(self, stitch: nn.Linear, moments: _Moments, readout: Tensor | None) -> None:
+    def __init__(self, stitch: nn.Linear, moments: _Moments, head_map: Tensor | None) -> None:
         self.stitch, self.spread = stitch, torch.stack(moments.spreads).mean().item()
         mean = moments.total / moments.count
         covariance = moments.products / moments.count - mean.outer(mean)
@@ -48,11 +49,11 @@ class Coordinates:
         scales /= (variances * scales**2).mean().sqrt()
         self.mean, self.whiten = mean.float(), ((axes * scales) @ axes.T).float()
 
-        self.readout = torch.zeros_like(stitch.weight)
-        if readout is not None:
-            self.readout[:, : readout.shape[1]] = readout
-            variance = ((self.readout @ covariance.float()) * self.readout).sum(1).mean()
-            self.readout *= 0.5 * (stitch.in_features / variance.clamp_min(1e-20)).sqrt()
+        self.head_map = torch.zeros_like(stitch.weight)
+        if head_map is not None:
+            self.head_map[:, : head_map.shape[1]] = head_map
+            variance = ((self.head_map @ covariance.float()) * self.head_map).sum(1).mean()
+            self.head_map *= 0.5 * (stitch.in_features / variance.clamp_min(1e-20)).sqrt()
         self.start = stitch.weight.detach().clone()
         self.gain, self.log_scale = (nn.Parameter(stitch.weight.new_zeros(())) for _ in range(2))
 
@@ -69,7 +70,7 @@ class Coordinates:
         bias: Any = self.stitch.bias
         self.before = [x.clone() for x in (weight, bias, self.gain, self.log_scale)]
         centred, learnt = weight.grad - bias.grad.outer(self.mean), self._learnt(weight, self.gain)
-        self.gain.grad = (centred * self.readout).sum()
+        self.gain.grad = (centred * self.head_map).sum()
         self.log_scale.grad = (centred * learnt).sum() / learnt.norm().clamp_min(1e-12)
         weight.grad.copy_(centred @ self.whiten)
         weight.zero_()
@@ -80,17 +81,19 @@ class Coordinates:
         """Map the step back, and add it to the stitch."""
         (weight, bias, gain, log_scale), stitch = self.before, self.stitch
         self.log_scale.clamp_(max=0)  # rows that come round again would ask for ever more
-        step = self.log_scale.exp() * stitch.weight @ self.whiten + (self.gain - gain) * self.readout
+        step = self.log_scale.exp() * stitch.weight @ self.whiten + (self.gain - gain) * self.head_map
         step += (self.log_scale - log_scale).expm1() * self._learnt(weight, gain)
         stitch.weight.copy_(weight + step)
         stitch.bias.copy_(bias + 10 * stitch.bias - step @ self.mean)  # one number has a whole row's work to do
 
     def _learnt(self, weight: Tensor, gain: Tensor) -> Tensor:
-        return weight - self.start - gain * self.readout
+        return weight - self.start - gain * self.head_map
 
 
 @torch.no_grad()
-def measure(model: Any, batches: Iterable[dict[str, Any]], readouts: dict[str, Tensor]) -> dict[str, Coordinates]:
+def measure(
+    model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor]
+) -> dict[str, Coordinates]:
     """The coordinates for each seam whose gate is open, from the tokens of these batches that have a target."""
     moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate}
 
@@ -109,5 +112,5 @@ def measure(model: Any, batches: Iterable[dict[str, Any]], readouts: dict[str, T
             model(**batch, logits_to_keep=1)
     with torch.autocast("cpu", enabled=False):
         return {
-            name: Coordinates(model.seams[name].output_stitch, x, readouts.get(name)) for name, x in moments.items()
+            name: Coordinates(model.seams[name].output_stitch, x, head_maps.get(name)) for name, x in moments.items()
         }

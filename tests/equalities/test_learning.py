@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import Trainer, TrainingArguments
 
-from oblivion import layers_loss
-from oblivion.training.rows import collate
+from oblivion import base_loss
+from oblivion.data.rows import collate
 
 ROWS = [{"input_ids": tiny.ids(n, seed=n), "labels": tiny.ids(n, seed=n)} for n in (3, 17, 8, 12)]
 
@@ -34,7 +34,7 @@ def test_the_loss_in_pieces_equals_the_plain_loss(model, monkeypatch):
     ids = tiny.ids(2, 12)
     inputs = {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)}
     want, rows = tiny.gradients(model, **inputs), []
-    monkeypatch.setattr(layers_loss, "PIECE", 5 * tiny.VOCAB)
+    monkeypatch.setattr(base_loss, "PIECE", 5 * tiny.VOCAB)
     model.get_output_embeddings().register_forward_hook(lambda _, args, out: rows.append(out.numel() // tiny.VOCAB))
     tiny.close(tiny.gradients(model, **inputs), want)
     assert max(rows) == 5

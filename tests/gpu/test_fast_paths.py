@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from oblivion import layers_chunks, layers_moe
+from oblivion.fast import chunks, experts, masks
 
 
 def errors(got, want):
@@ -33,7 +33,7 @@ def long_batch(lengths):
 def test_chunked_attention(kernel, lengths, head_dim, monkeypatch, hopper):
     sizes = {"head_dim": head_dim, "query_pre_attn_scalar": head_dim, "sliding_window": 1024}
     want = tiny.gradients(tiny.rnj1(**sizes, attn_implementation="eager").cuda(), **long_batch(lengths))
-    calls = spy(monkeypatch, layers_chunks, kernel)
+    calls = spy(monkeypatch, chunks if "two" in kernel else masks, kernel)
     with torch.autocast("cuda", torch.bfloat16):
         got = tiny.gradients(tiny.rnj1(**sizes).cuda(), **long_batch(lengths))
     assert calls
@@ -60,7 +60,7 @@ def test_an_expert_block(compiled, monkeypatch, hopper):
         tiny.step3p5(experts_implementation=name).bfloat16().cuda().model.layers[1].moe for name in (None, "eager")
     )
     x, probe = torch.randn(2, 300, 32, device="cuda").bfloat16()
-    calls = [] if compiled else spy(monkeypatch, layers_moe, "sorted_experts")
+    calls = [] if compiled else spy(monkeypatch, experts, "sorted_experts")
     block, results = torch.compile(fast, fullgraph=True) if compiled else fast, []
     for run, moe, inputs in ((block, fast, x), (plain, plain.float(), x.float())):
         weights = {"x": inputs.requires_grad_()} | {n: w for n, w in moe.named_parameters() if w.requires_grad}

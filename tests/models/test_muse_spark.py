@@ -8,7 +8,7 @@ from PIL import Image
 
 import oblivion
 from oblivion import InputError, layers_windows
-from oblivion.layers_muse_towers import share_out
+from oblivion.muse_spark_towers import share_out
 from oblivion.processing_muse_spark import RELEASED_VIDEO
 
 

@@ -79,8 +79,11 @@ def check(folder, way, batches, loss, want):
     saved, ids = folder.with_name(f"{folder.name}_{way}"), torch.arange(20, 29)[None]
     model.save_pretrained(saved, distributed_checkpoint=way != "ddp")
     torch.distributed.barrier()
-    code, known = ({path.name for path in each.glob("*.py")} for each in (saved, folder))
-    assert {name for name in known if name.startswith(("modeling", "layers"))} <= code <= known
+    code, known = (
+        {path.name: path.read_text() for path in each.glob("*.py")}
+        for each in (saved, folder.parent / "code" / folder.name)
+    )
+    assert code == known
     for again in (load(type(want), saved, way), load(type(want), saved)):
         torch.testing.assert_close(whole(again.state_dict()), want.state_dict(), atol=5e-5, rtol=1e-4)
     assert torch.equal(model.eval().generate(ids, max_new_tokens=3), want.generate(ids, max_new_tokens=3))

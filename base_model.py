@@ -1,0 +1,196 @@
+"""What our models are built on: a base that behaves well as remote code, and a head with its loss."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightTransform
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from .base_config import save_code
+from .base_loss import LossPlan, cap_logits
+from .base_parts import find
+from .base_private import BaseGenerationMixin, StrictLoading
+from .base_sharding import complete_plans, precise_maps
+
+
+def zero_from(idle: Iterable[nn.Module]) -> Tensor | float:
+    """A zero that depends on the weights of modules that did not run. DDP waits for a gradient for each weight."""
+    if not (torch.is_grad_enabled() and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0.0
+    # Sharded weights are of a subclass, and FSDP does not wait for them.
+    weights = (x for module in idle for x in module.parameters() if x.requires_grad and type(x) is nn.Parameter)
+    return sum((weight.flatten()[:0].sum() for weight in weights), 0.0)
+
+
+class Float32Module(nn.Module):
+    """A module whose tensors named in `float32_names` follow it between devices, but ignore `.half()` and the like."""
+
+    float32_names: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = [getattr(self, name) for name in self.float32_names]
+
+        def spare(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_cast = changed.dtype != tensor.dtype and any(tensor is other for other in kept)
+            return tensor.to(changed.device) if is_cast else changed
+
+        return super()._apply(spare, recurse)
+
+
+class StrictPreTrainedModel(StrictLoading):
+    """A model that loads whole or not at all, and saves its own code and tensor names."""
+
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    _supports_attention_backend = True
+    _can_compile_fullgraph = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # FSDP2 swaps in a subclass of its own, whose module would be saved in place of ours.
+        if cls.__module__.startswith("torch."):
+            cls.__module__, cls.__name__ = cls.__bases__[-1].__module__, cls.__bases__[-1].__name__
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.chose_attention = config._attn_implementation is not None  # before the default is filled in
+        super().__init__(config)
+
+    def post_init(self) -> None:
+        """Also plan for sharding and quantising, and install the fast paths."""
+        super().post_init()
+        complete_plans(self, self._sometimes_idle())
+        self._keep_in_fp32_modules |= precise_maps(self)  # quantisers spare these
+        self._register_conversions()
+        if install_fast_paths := find("install_fast_paths"):
+            install_fast_paths(self)
+
+    def fast_paths(self) -> list:
+        """Each fast path that is installed: its `name`, its `modules`, and whether it is `on` where the weights lie."""
+        return list_fast_paths(self) if (list_fast_paths := find("list_fast_paths")) else []
+
+    def get_correct_experts_implementation(self, requested_experts: str | None) -> str:
+        """Also take `oblivion`, which Step-3.5's experts run by themselves, so that no registry has to know it."""
+        own = requested_experts == "oblivion"
+        return "oblivion" if own else super().get_correct_experts_implementation(requested_experts)
+
+    def _conversions(self) -> list[WeightTransform]:
+        """From the tensors as they are published to those in memory."""
+        return []
+
+    def _register_conversions(self) -> None:
+        # Transformers finds them by the class's name, which other checkpoints share. So ours go in just before use.
+        for part in self.modules():
+            if isinstance(part, StrictPreTrainedModel) and (conversions := part._conversions()):
+                register_checkpoint_conversion_mapping(type(part).__name__, conversions, overwrite=True)
+
+    def _sometimes_idle(self) -> list[nn.Module]:
+        """Modules that may run on some ranks and not on others."""
+        return []
+
+    @classmethod
+    def maybe_distribute_model(cls, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """Also have FSDP gather the towers' weights when `generate` runs them ahead of the first forward pass."""
+        model = super().maybe_distribute_model(model, *args, **kwargs)
+        if hasattr(model, "unshard"):
+            torch.distributed.fsdp.register_fsdp_forward_method(model, "_maybe_prepare_encoder_kwargs_for_generation")
+        return model
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path | None, *args: Any, **kwargs: Any) -> Any:
+        """Fetch kernels from the Hub only if asked. They would displace our own, and fail a GPU that is offline."""
+        kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    def save_pretrained(
+        self, save_directory: str | Path, *args: Any, save_original_format: bool = False, **kwargs: Any
+    ) -> None:
+        """Save tensors under their in-memory names, since `Trainer` resumes from no others.
+
+        With `save_original_format`, write the tensors and the config as the model's authors publish them.
+        """
+        self._register_conversions()
+        super().save_pretrained(save_directory, *args, save_original_format=save_original_format, **kwargs)
+        config_file = Path(save_directory) / CONFIG_NAME
+        if self.should_save_on_this_rank(kwargs.get("is_main_process", True)) and config_file.exists():
+            save_code(save_directory)  # the config has saved its own copy's code, which may not be ours
+            if save_original_format:
+                config_file.write_text(json.dumps(self.config.published_fields(), indent=2, sort_keys=True) + "\n")
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: dict[str, Any] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Recompute layers in the backward pass, without sending gradients through frozen lower layers."""
+        options = {"use_reentrant": False, **(activation_checkpointing_kwargs or {})}
+        super().activation_checkpointing_enable(options, *args, **kwargs)
+        if not options["use_reentrant"]:
+            self.disable_input_require_grads()
+
+
+@dataclass
+class CausalOutput(MoeCausalLMOutputWithPast):
+    """Models with draft layers add their `mtp_loss`, unweighted, and on request the `final_stream` that they read."""
+
+    mtp_loss: Tensor | None = None
+    final_stream: Tensor | None = None
+
+
+class CausalLM(StrictPreTrainedModel, BaseGenerationMixin):
+    """A subclass builds `model` and `lm_head`. Its config's `head` holds the scale and soft cap of the logits."""
+
+    base_model_prefix = "model"
+    _skip_keys_device_placement = ["cache"]
+    _tp_plan = {"lm_head": "colwise_gather_output"}
+
+    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor | None = None,
+        **kwargs: Any,
+    ) -> CausalOutput:
+        """Logits, and with `labels` the loss.
+
+        Args:
+            logits_to_keep: As in Transformers, but the loss always covers every label. By default all logits are
+                returned, unless a backward pass would have to keep more than `base_loss.PIECE` of them.
+        """
+        plan = LossPlan(labels, logits_to_keep, self.config.get_text_config().vocab_size, kwargs)
+        wants_stream, keep = kwargs.pop("output_final_stream", False), plan.logits_to_keep
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
+        stack = self.model(input_ids, cache=cache, use_cache=use_cache, **inputs, **kwargs | {"return_dict": True})
+        logits = None if keep is None else self._head(slice_logits_to_keep(stack.last_hidden_state, keep))
+        return CausalOutput(
+            **self._losses(
+                plan.loss(logits, self._head, stack.last_hidden_state), stack, plan, input_ids=input_ids, **inputs
+            ),
+            **{name: stack.get(name) for name in ("cache", "hidden_states", "attentions", "router_logits")},
+            logits=logits,
+            final_stream=stack.final_stream if wants_stream else None,
+        )
+
+    def _head(self, states: Tensor) -> Tensor:
+        return cap_logits(self.lm_head(states), **self.config.head)
+
+    def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
+        """The output's loss fields, given the next-token loss. That is None without labels."""
+        return {"loss": loss}

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints: their weights, their companions and their code."""

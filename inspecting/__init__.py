@@ -1,0 +1,1 @@
+"""Describing a model or a recipe without loading its weights."""

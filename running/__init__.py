@@ -1,1 +1,0 @@
-"""Loading a model, looking at it and talking to it."""

@@ -1,0 +1,1 @@
+"""Answering prompts: on the terminal, over HTTP and on a page."""

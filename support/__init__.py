@@ -1,1 +1,0 @@
-"""Files, downloads and progress bars, as all commands share them."""

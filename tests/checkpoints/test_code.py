@@ -1,0 +1,158 @@
+"""The code that a folder carries."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from processes import ROOT, run
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+import oblivion
+from oblivion import InputError
+from oblivion.checkpoints.code import other_code
+
+RELEASE = ROOT / "tests" / "released" / "082526c"
+CLASSES = {"rnj1": "Rnj1", "step3p5": "Step3p5", "muse_spark": "MuseSpark", "qwen3_omni": "Qwen3Omni"}
+CLASSES |= {"attention_only": "Oblivion"}
+
+
+def code(folder):
+    return {path.name: path.read_text() for path in folder.glob("*.py")}
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_folder_has_flat_imports_and_no_other_models_class(name, saved, tmp_path):
+    folder = shutil.copytree(saved(name), tmp_path / name)
+    oblivion.card(folder, max_new_tokens=1)
+    files = code(folder)
+    defined = " ".join(re.findall(r"^class (\w+)", "".join(files.values()), re.M))
+    assert [x for x in CLASSES.values() if x in defined] == [CLASSES[name]]
+    for node in (node for text in files.values() for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            assert node.level == 1 and f"{node.module}.py" in files
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
+
+
+def test_a_fusion_of_stock_models_is_small(saved):
+    assert sum(text.count("\n") for text in code(saved("attention_only")).values()) < 3400
+
+
+def test_the_folders_own_code_has_the_same_fast_paths_and_saves_itself_again(model, tmp_path):
+    model.save_pretrained(tmp_path / "first")
+    loaded = load(tmp_path / "first")
+    assert loaded.fast_paths() == type(model).from_pretrained(tmp_path / "first").fast_paths()
+    assert {"GraphDecoder", "FastRMSNorm"} <= {path.name for path in loaded.fast_paths()}
+    arguments = TrainingArguments(tmp_path / "run", use_cpu=True, max_steps=1, report_to="none", disable_tqdm=True)
+    Trainer(loaded, arguments, train_dataset=[{"input_ids": tiny.ids(5), "labels": tiny.ids(5)}]).train()
+    assert code(tmp_path / "run" / "checkpoint-1") == code(tmp_path / "first")
+    tiny.close(load(tmp_path / "run" / "checkpoint-1")(tiny.ids(1, 9)).logits, loaded.eval()(tiny.ids(1, 9)).logits)
+
+
+def test_saving_the_config_again_keeps_the_code(saved, tmp_path):
+    folder = shutil.copytree(saved("own_parents"), tmp_path / "model")
+    oblivion.OblivionConfig.from_pretrained(folder).save_pretrained(folder)
+    assert code(folder) == code(saved("own_parents"))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("fast_sdpa.py", "forward(module, query,", "forward(module, -query,"),
+        ("step3p5_experts.py", "(self, *inputs)\n\n", "(self, *inputs) * 2\n\n"),
+        ("modeling_oblivion.py", "self.seams[name](stream, gate,", "self.seams[name](stream, gate / 2,"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_two_checkpoints_of_one_name_each_run_their_own_code(file, old, new, saved, tmp_path):
+    first, second = (shutil.copytree(saved("own_parents"), tmp_path / x / "model") for x in "ab")
+    edit(second / file, old, new)
+    ids, installed = tiny.ids(1, 9), tiny.own_parents()
+    want, one = installed(ids).logits, load(first)
+    other = load(second)
+    assert (other(ids).logits - want).abs().max() > 0.05
+    for model in (one, installed, load(first)):
+        tiny.close(model(ids).logits, want)
+    assert (other(ids).logits - want).abs().max() > 0.05
+
+
+def test_weights_are_converted_by_the_code_of_their_own_checkpoint(tmp_path):
+    model, ids = tiny.step3p5(), tiny.ids(1, 9)
+    for name in "ab":
+        model.save_pretrained(tmp_path / name, save_original_format=True)
+    edit(tmp_path / "b" / "modeling_step3p5.py", "WeightConverter(gate_and_up,", "WeightConverter(gate_and_up[::-1],")
+    logits = [load(tmp_path / name)(ids).logits for name in "aba"]
+    tiny.close(logits[::2], [model(ids).logits] * 2)
+    assert (logits[1] - logits[0]).abs().max() > 0.05
+
+
+def test_a_model_needs_no_family_that_it_does_not_use(saved):
+    script = f"""
+import sys
+for family in ("muse_spark", "qwen3_omni_moe", "step3p7", "qwen3_5"):
+    sys.modules[f"transformers.models.{{family}}.modeling_{{family}}"] = None
+import oblivion
+for folder in {[str(saved(name)) for name in ("attention_only", "rnj1", "step3p5")]}:
+    assert oblivion.generate(folder, "Hi", max_new_tokens=2)
+"""
+    run(sys.executable, "-c", script)
+
+
+@pytest.fixture
+def older(request, tmp_path):
+    """A folder as the release wrote it, with that commit's root files."""
+    folder = shutil.copytree(RELEASE / getattr(request, "param", "rnj1"), tmp_path / "older")
+    archive = subprocess.run(["git", "archive", RELEASE.name, ":(glob)*.py"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-x", "--exclude=__init__.py"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("older", tiny.FIVE, indirect=True)
+def test_an_upgraded_folder_has_todays_code_alone_and_the_same_logits(older, command, tmp_path):
+    (older / "notes.py").write_text("mine")
+    before, ids = code(older), tiny.ids(1, 9)
+    want = load(older).float()(ids).logits
+    command("upgrade", older)
+    assert not other_code(older) and "notes.py" in code(older) and code(older / "code.previous") == before
+    upgraded = load(shutil.copytree(older, tmp_path / "upgraded"))
+    assert upgraded.fast_paths()
+    tiny.close(upgraded.float()(ids).logits, want)
+    command("upgrade", older)
+    assert [path.name for path in older.glob("*.previous*")] == ["code.previous"]
+
+
+def test_a_folder_whose_code_computes_something_else_is_not_upgraded(saved, tmp_path):
+    folder = shutil.copytree(saved("attention_only"), tmp_path / "model")
+    edit(folder / "oblivion_seam.py", "return stream + (gate", "return stream + (0.9 * gate")
+    before = code(folder)
+    for action in (oblivion.upgrade, lambda folder: oblivion.publish(folder, "org/model")):
+        with pytest.raises(InputError, match="apart with today's code"):
+            action(folder)
+    assert code(folder) == before and not list(folder.glob("*.previous*"))
+
+
+def test_a_card_leaves_one_version_of_the_code(older):
+    oblivion.card(older, max_new_tokens=1)
+    assert not other_code(older) and "layers_chunks.py" in code(older / "code.previous")
+    assert json.loads((older / "config.json").read_text())["auto_map"]["AutoConfig"] == "configuration_rnj1.Rnj1Config"
+    script = "from handler import EndpointHandler; EndpointHandler('.')({'inputs': 'Hi'})"
+    run(sys.executable, "-c", f"import sys; sys.modules['oblivion'] = None; {script}", cwd=older)
+    assert torch.isfinite(load(older)(tiny.ids(1, 3)).logits).all()

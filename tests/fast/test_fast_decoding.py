@@ -1,0 +1,223 @@
+"""The fast paths against the plain ones. Without a GPU, kernels are interpreted and graphs are re-run."""
+
+import copy
+import pickle
+import re
+
+import pytest
+import tiny
+import torch
+import transformers as tf
+from processes import ROOT
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+import oblivion
+from oblivion.fast import graphs, sdpa
+
+pytest.importorskip("triton")
+
+from oblivion.fast import delta_net, install, kernel_decode, modules, replacement
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+TOLERANCE = 0.03 if GPU else 1e-3  # on a GPU, Triton multiplies fp32 as tf32
+PROMPT = 70  # past one chunk of the delta rule
+OPTIONS = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model decodes")
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    seen, capture = [], graphs.capture if GPU else lambda step, device: step
+    monkeypatch.setattr(graphs, "capture", lambda *args: seen.append(1) or capture(*args))
+    monkeypatch.setattr(graphs, "on_one_gpu", lambda model: True)
+    return seen
+
+
+def padded(rows, tokens):
+    mask = torch.arange(tokens) >= 2 * torch.arange(rows)[:, None]
+    return {"input_ids": tiny.ids(rows, tokens).to(DEVICE), "attention_mask": mask.long().to(DEVICE)}
+
+
+def test_replay_gives_the_same_logits_and_leaves_an_ordinary_cache(model, captures, monkeypatch):
+    monkeypatch.setattr(graphs, "GRAPH_TOKENS", 6)
+    if GPU:
+        model.set_experts_implementation("batched_mm")  # in fp32 the others wait for the host
+    outputs = [
+        model.to(DEVICE).generate(**padded(2, 7), max_new_tokens=15, disable_compile=x, **OPTIONS)
+        for x in (False, True)
+    ]
+    assert len(captures) == 2
+    tiny.close(*(output.logits for output in outputs), 1e-3)
+    mask = torch.nn.functional.pad(padded(2, 7)["attention_mask"], (0, 17), value=1)
+    tiny.close(*(model(padded(2, 3)["input_ids"], mask, cache=output.cache).logits for output in outputs), 1e-3)
+
+
+def test_replay_stops_where_plain_decoding_does(captures):
+    model, inputs = tiny.attention_only().to(DEVICE), padded(1, 7)
+    options = OPTIONS | {"max_new_tokens": 30, "eos_token_id": model.generate(**inputs, max_new_tokens=5)[0, -1].item()}
+    got, want = (model.generate(**inputs, **options, disable_compile=x) for x in (False, True))
+    assert torch.equal(got.sequences, want.sequences)
+    tiny.close([layer.keys for layer in got.cache.layers], [layer.keys for layer in want.cache.layers], 1e-3)
+
+
+def test_a_users_hook_still_sees_every_step(captures):
+    model, calls = tiny.rnj1().to(DEVICE), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    model.generate(**padded(1, 4), max_new_tokens=10, **OPTIONS)
+    assert (len(calls), captures) == (10, [])
+
+
+def families():
+    """One layer of each family that has a replacement for its attention."""
+    sizes = tiny.TOKENS | tiny.HEADS | {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    configs = [tf.MistralConfig(**sizes, sliding_window=3), tf.Qwen2Config(**sizes), tf.Qwen3Config(**sizes)]
+    configs += [tf.Gemma3TextConfig(**sizes, sliding_window=3), tf.LlamaConfig(**sizes)]
+    return tiny.fusion(configs[-1], *(tiny.seam(x.model_type, x, 0, 0, 0) for x in configs[:-1]))
+
+
+def flagship():
+    host = tiny.glimmer()
+    host.text_config.head_dim, qwen = 16, tiny.qwen()
+    qwen.text_config.linear_key_head_dim, qwen.text_config.linear_value_head_dim = 16, 32
+    return tiny.fusion(host, tiny.seam("qwen", qwen, 2, 3, 1), tiny.seam("gemma", tiny.gemma(head_dim=16), 1, 2, 2))
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that ran. They run in fp32 too."""
+    ran = set()
+    for tile in (kernel_decode.PRODUCT, kernel_decode.GATED):
+        monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
+    monkeypatch.setattr(replacement, "on_hopper", lambda x: "on" in ran)
+    homes = {modules: "attend project_gated glu rms_norm rotate", delta_net: "delta_rule delta_step"}
+    for home, name in ((home, name) for home, names in homes.items() for name in names.split()):
+        kernel = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda *args, name=name, kernel=kernel: ran.add(name) or kernel(*args))
+    return ran
+
+
+@pytest.mark.parametrize(
+    ("build", "rows"), [(flagship, 1), (flagship, 2), (families, 2), (tiny.rnj1, 2), (tiny.step3p5, 1)]
+)
+def test_replacements_decode_like_their_modules(build, rows, kernels, captures, monkeypatch):
+    monkeypatch.setattr(graphs, "FEWEST", 2)
+    model = build().to(DEVICE)
+    model.set_experts_implementation("batched_mm")
+    want = model.generate(**padded(rows, PROMPT), max_new_tokens=4, disable_compile=True, **OPTIONS)
+    kernels.add("on")
+    got = model.generate(**padded(rows, PROMPT), max_new_tokens=4, **OPTIONS)
+    tiny.close(got.logits, want.logits, TOLERANCE)
+    assert kernels >= {
+        "attend",
+        "glu",
+        "rms_norm",
+        *["delta_step"] * (build is flagship),
+        *["project_gated"] * (rows == 1),
+    }
+
+
+@pytest.mark.parametrize("build", [flagship, tiny.step3p5])
+def test_replacements_learn_like_their_modules(build, kernels):
+    model, inputs = build().to(DEVICE), padded(2, PROMPT)
+    inputs |= {
+        "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) < 2, -100),
+        "use_cache": False,
+    }
+    want = tiny.gradients(model, **inputs)
+    kernels.add("on")
+    tiny.close(tiny.gradients(model, **inputs), want, TOLERANCE)
+    assert kernels >= {"glu", "rms_norm", "rotate", *["delta_rule"] * (build is flagship)}
+
+
+@torch.no_grad()
+def test_replacements_read_a_prompt_in_pieces(kernels):
+    model, ids, cache = flagship().to(DEVICE), padded(1, 2 * PROMPT)["input_ids"], tf.DynamicCache()
+    want = model(ids).logits
+    kernels.add("on")
+    tiny.close(
+        torch.cat([model(x, cache=cache).logits for x in ids.split([2, PROMPT, 1, PROMPT - 3], 1)], 1), want, TOLERANCE
+    )
+
+
+class ShiftedNorm(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x - x.mean(-1, keepdim=True))
+
+
+class ClampedMLP(llama.LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-30, 30))
+
+
+class LlamaAttention(llama.LlamaAttention):
+    """It has the stock name, and doubles its queries at far positions."""
+
+    def forward(self, hidden_states, position_embeddings, position_ids, **kwargs):
+        factor = 1 + (position_ids[..., None] > 8192)
+        return super().forward(hidden_states, [table * factor for table in position_embeddings], **kwargs)
+
+
+class UngatedDeltaNet(qwen.Qwen3_5GatedDeltaNet):
+    def forward(self, hidden_states, **kwargs):
+        return super().forward(hidden_states, **kwargs) / 2
+
+
+def test_only_what_computes_the_same_is_replaced():
+    config, delta = tiny.llama(), flagship().seams["qwen"].block.config
+    config._attn_implementation_internal = sdpa.BACKEND
+    stock = [llama.LlamaRMSNorm(24), llama.LlamaMLP(config), llama.LlamaAttention(config, 0)]
+    stock += [qwen.Qwen3_5GatedDeltaNet(delta, 0), torch.nn.LayerNorm(1024)]
+    alike = [ShiftedNorm(24), ClampedMLP(config), LlamaAttention(config, 0), UngatedDeltaNet(delta, 0)]
+    alike += [llama.LlamaMLP(tiny.llama(hidden_act="gelu"))]
+    state, held = torch.get_rng_state(), torch.nn.Sequential(*stock, *alike)
+    install.replace_modules(held)
+    assert [type(x).__name__ for x in held[:5]] == [f"Fast{type(x).__name__}" for x in stock]
+    assert list(held[5:]) == alike
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_flagship_at_its_true_shapes_gets_every_replacement():
+    with torch.device("meta"):
+        model = oblivion.OblivionForCausalLM._from_config(oblivion.OblivionConfig.from_pretrained(ROOT))
+    counts = {path.name: len(path.modules) for path in model.fast_paths()}
+    assert (counts["FastAttention"], counts["FastDeltaNet"], counts["FastMLP"]) == (52 + 4 + 12, 12, 52 + 16 + 12)
+    assert not [name for name, x in model.named_modules() if re.fullmatch("(?!Fast).*RMSNorm", type(x).__name__)]
+    assert not any(path.on for path in model.fast_paths())
+
+
+def test_a_model_with_replacements_can_be_copied_and_pickled():
+    model, ids = tiny.rnj1(), tiny.ids(1, 5)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert type(other.model.norm) is type(model.model.norm)
+        assert torch.equal(other(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        flagship,
+        families,
+        tiny.step3p5,
+        tiny.muse_spark,
+        tiny.qwen3_omni,
+        lambda: tiny.fusion(tiny.gemma(global_head_dim=512)),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_lazy_masks_equal_dense_ones(build, rows, monkeypatch):
+    model, inputs, made = build().to(DEVICE), padded(rows, 300), []
+    real, ids = inputs["attention_mask"].bool(), inputs["input_ids"]
+
+    def run():
+        with torch.no_grad():
+            first = model(ids[:, :160], real[:, :160])
+            logits = torch.cat([first.logits, model(ids[:, 160:], real, cache=first.cache).logits], dim=1)
+        return logits[real], tiny.gradients(model, **inputs, labels=ids.masked_fill(real.cumsum(1) < 2, -100))
+
+    want, lazy = run(), sdpa.FastMask
+    monkeypatch.setattr(sdpa, "kernels_apply", lambda *_: True)
+    monkeypatch.setattr(sdpa, "FastMask", lambda *args: made.append(1) or lazy(*args))
+    tiny.close(run(), want, 2e-3)
+    assert made

@@ -1,0 +1,188 @@
+"""The card, the endpoint handler, and uploading."""
+
+import base64
+import importlib.util
+import json
+import re
+import shutil
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import hub
+import omni
+import pytest
+import tiny
+import torch
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from processes import ROOT, run
+
+import oblivion
+from oblivion import InputError
+from oblivion.serving.requests import Responder
+
+
+def handler_in(folder):
+    spec = importlib.util.spec_from_file_location("handler", folder / "handler.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.EndpointHandler(str(folder))
+
+
+def greedy(model, ids, new, **options):
+    output = model.generate(torch.tensor([ids]), max_new_tokens=new, **options)
+    return tiny.tokenizer().decode(output[0, len(ids) :], skip_special_tokens=True)
+
+
+def asking(*parts):
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}]
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved("attention_only"), tmp_path / "my-model")
+
+
+def test_a_card_holds_the_models_own_outputs_and_results_and_its_snippet_runs(folder, corpus, monkeypatch, capsys):
+    card, model = (
+        ModelCard.load(oblivion.card(folder, data=corpus, max_new_tokens=6)),
+        tiny.readable(tiny.attention_only()),
+    )
+    assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
+    assert "custom_code" in card.data.tags
+    for example in card.data.widget:
+        ids = tiny.tokenizer().apply_chat_template(example["messages"], add_generation_prompt=True).input_ids
+        assert example["output"]["text"] == greedy(model, ids, 6)
+    assert card.data.eval_results[0].metric_value == pytest.approx(oblivion.eval(folder, corpus)["loss"])
+    assert "seam gemma" in "".join(ElementTree.parse(folder / "stack.svg").getroot().itertext())
+    assert str(folder.parent) not in card.content
+    monkeypatch.chdir(folder.parent)
+    exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
+    assert "What is a prime number?" in capsys.readouterr().out
+
+
+def test_what_a_user_typed_stays_text_in_a_card(folder):
+    typed = '<script>x</script>\n---\n```\n# {{ 7 * 7 }} "[a](b)'
+    card = ModelCard.load(oblivion.card(folder, prompts=[typed], repo_id="<b>|`x", max_new_tokens=2))
+    page = MarkdownIt().render(card.text)
+    assert card.data.widget[0]["messages"][0]["content"] == typed
+    assert not re.search("<script|<b>|<a |<h1>.*7", page)
+    assert "{{ 7 * 7 }}" in page
+
+
+def test_a_card_replaces_its_own_earlier_self_and_keeps_an_edited_one(folder):
+    for _ in range(2):
+        readme = oblivion.card(folder, max_new_tokens=2)
+    assert not list(folder.glob("*.previous*"))
+    readme.write_text(edited := readme.read_text().replace("## Use", "My notes.\n\n## Use"))
+    oblivion.card(folder, max_new_tokens=2)
+    assert (folder / "README.md.previous").read_text() == edited
+
+
+def test_the_repositorys_own_readme_is_a_card():
+    data = ModelCard.load(ROOT / "README.md").data
+    assert (data.library_name, data.pipeline_tag, data.license) == ("transformers", "text-generation", "apache-2.0")
+
+
+@pytest.mark.parametrize("name", ["flagship", "qwen3_omni"])
+def test_the_handler_takes_media_as_data_and_in_no_other_way(name, saved, tmp_path, monkeypatch):
+    folder, picture = shutil.copytree(saved(name), tmp_path / name), omni.picture_file(omni.pixels(56, 84))
+    oblivion.card(folder, max_new_tokens=1)
+    (tmp_path / "picture.png").write_bytes(picture)
+    want, encoded = (
+        oblivion.generate(folder, "What?", images=[picture], max_new_tokens=5),
+        base64.b64encode(picture).decode(),
+    )
+    monkeypatch.setitem(sys.modules, "oblivion", None)
+    handler = handler_in(folder)
+    for part in (
+        {"type": "image", "image": encoded},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}},
+    ):
+        assert handler({"inputs": asking(part), "parameters": {"max_new_tokens": 5}}) == [{"generated_text": want}]
+    for key in ("image", "url", "path"):
+        for place in (str(tmp_path / "picture.png"), (tmp_path / "picture.png").as_uri()):
+            with pytest.raises(ValueError, match="never opened"):
+                handler({"inputs": asking({"type": "image", key: place})})
+
+
+def test_a_request_sets_gates_stops_and_seeds():
+    respond, ids = (
+        Responder(model := tiny.readable(tiny.attention_only()), tiny.tokenizer(), None),
+        tiny.tokenizer()("Hello").input_ids,
+    )
+
+    def answer(**parameters):
+        return respond({"inputs": "Hello", "parameters": {"max_new_tokens": 12} | parameters})[0]["generated_text"]
+
+    assert answer() == greedy(model, ids, 12) != answer(gates=0) == greedy(model, ids, 12, gates=0.0)
+    assert answer(return_full_text=True) == "Hello" + answer()
+    sampled = answer(temperature=1, seed=3)
+    assert sampled == answer(do_sample=True, seed=3) != answer(temperature=1, seed=4)
+    stop = next(letter for letter in sampled[1:] if letter.isalnum())
+    assert answer(temperature=1, seed=3, stop=stop) == sampled.partition(stop)[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "parameters", "message"),
+    [
+        (7, {}, "text, or a list"),
+        ("", {}, "empty"),
+        ("x" * 96, {}, "at most 96"),
+        ("x" * 400_001, {}, "400,000 characters"),
+        ("\ud800", {}, "surrogate"),
+        (["Hi"], {}, "should be an object"),
+        (asking() * 257, {}, "256 messages"),
+        (asking(*[{"type": "image", "image": "AAAA"}] * 17), {}, "16 items"),
+        (asking({"type": "image", "image": "AAAA"}), {}, "takes no image"),
+        ("x", {"max_new_tokens": 4097}, "from 1 to 4096"),
+        ("x", {"temperature": float("nan")}, "temperature must"),
+        ("x", {"gates": {"other": 1}}, "gates should"),
+        ("x", {"custom_generate": "x"}, "is unknown"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_request_is_refused_by_name(inputs, parameters, message):
+    with pytest.raises(InputError, match=message):
+        Responder(tiny.attention_only(), tiny.tokenizer(), None)({"inputs": inputs, "parameters": parameters})
+
+
+def test_a_published_fusion_names_its_parents_and_loads_back_from_the_hub(parents, tmp_path):
+    for name, license in (("gpt2", "mit"), ("llama", "apache-2.0")):
+        (shutil.copytree(parents / name, tmp_path / "hub" / name) / "README.md").write_text(
+            f"---\nlicense: {license}\n---\n"
+        )
+    (tmp_path / "hub" / "open").mkdir()
+    (tmp_path / "hub" / "open" / "model-00001-of-00002.safetensors").touch()
+    script = f"""
+import oblivion, torch, transformers
+def attempt(*args, **options):
+    try: oblivion.publish("fused", *args, **options)
+    except oblivion.InputError as error: print(error)
+oblivion.fuse({{"host": "org/gpt2", "seams": [{tiny.seam("llama", "org/llama", 1, 2, 1)}]}}, "fused")
+open("fused/training_args.bin", "w").close()
+attempt("org/new"), attempt("org/open"), attempt("org/open", public=True)
+names = "fused", "org/new"
+models = [transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in names]
+assert torch.equal(*(model(torch.arange(9)[None]).logits for model in models))
+"""
+    with hub.serving(tmp_path / "hub") as (endpoint, _):
+        settings = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": hub.TOKEN}
+        said = run(sys.executable, "-c", script, cwd=tmp_path, **settings)
+    assert said == "org/open is public. Pass --public to upload to it.\n"
+    new, opened = ({path.name for path in (tmp_path / "hub" / name).iterdir()} for name in ("new", "open"))
+    assert new - opened == {".private"} and not opened - new
+    assert {"handler.py", "requirements.txt", "stack.svg"} <= new and "training_args.bin" not in new
+    card = ModelCard.load(tmp_path / "hub" / "open" / "README.md")
+    assert card.data.base_model == ["org/gpt2", "org/llama"]
+    assert f"`org/gpt2` | `{hub.COMMIT}` | `mit`" in card.text and "name = 'org/open'" in card.text
+
+
+@pytest.mark.parametrize("broken", ["oblivion_seam.py", "model.safetensors", "config.json"])
+def test_a_folder_that_does_not_load_is_not_published(folder, broken, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.HfApi.create_repo", lambda *args, **options: pytest.fail("it went on"))
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / broken).write_text(
+        json.dumps(fields | {"seams": [fields["seams"][0] | {"last_layer": 3}]}) if "json" in broken else "oops"
+    )
+    with pytest.raises(InputError, match=r"does not load|cut off"):
+        oblivion.publish(folder, "org/new")

@@ -1,0 +1,59 @@
+"""What a run was asked to do, and what follows from that for a given model."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from ..base_errors import InputError, require_positive
+from ..utils.models import host_of, seams_of
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What trains."""
+
+    everything: bool
+    lora: bool
+    towers: bool
+    stitches: bool
+
+
+@dataclass
+class Settings:
+    """The options of `train`, which explains them."""
+
+    tokens: int | None
+    seq_len: int | None
+    batch_size: int | None
+    learning_rate: float | None
+    full: bool
+    lora: bool
+    lora_rank: int
+    input_stitches: bool
+    control: str | None
+    quantize: str | None
+    shard: bool
+    packing: bool
+    activation_checkpointing: bool
+    save_minutes: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        counts = ("tokens", "batch_size", "learning_rate", "save_minutes", "lora_rank")
+        require_positive(**{name: getattr(self, name) for name in counts})
+        if self.full and self.lora:
+            raise InputError("Choose one of --full and --lora.")
+        self.seed %= 2**32
+
+    def parts(self, name: str, config: PreTrainedConfig, has_media: bool) -> Parts:
+        """Stitches and attached towers train alone. A model with neither trains whole."""
+        host = host_of(config)
+        attached = host.model_type == "oblivion_muse_spark" and not host.is_native
+        everything = self.full or not (self.lora or attached or host is not config)
+        stitches = not everything and any(seam.gate for seam in seams_of(config))
+        if not (everything or self.lora or (attached and has_media) or stitches):
+            lacking = f"{name} has no seams to train{', and the data has no media' * attached}"
+            raise InputError(f"{lacking}. Pass --lora, or --full to train it all.")
+        if self.quantize and (everything or self.shard or self.control == "random-donor"):
+            raise InputError("Quantised weights cannot be trained, sharded or made random. Use stitches or --lora.")
+        return Parts(everything, self.lora, attached and has_media, stitches)

@@ -1,0 +1,121 @@
+"""Reading the text that users save, and writing folders that appear whole or not at all."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..base_errors import InputError
+from .console import size
+
+PathLike = str | os.PathLike[str]
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A UTF-8 file of at most `limit` bytes, without its byte order mark and with Unix line ends."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is {size(path.stat().st_size)}, and the limit is {size(limit)}.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
+    return text
+
+
+def parse_json(text: str, where: object) -> Any:
+    """`text` as JSON, with errors that name `where` it came from."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply.") from None
+    except ValueError as error:
+        raise InputError(f"{where} is not valid JSON: {error}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object, such as a config or an index."""
+    fields = parse_json(read_text(path, limit=100_000_000), path)
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return fields
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file that appears, or changes, all at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_new(out: PathLike) -> Path:
+    """`out` as a path that nothing occupies."""
+    path = Path(out).expanduser()
+    if os.path.lexists(path):
+        raise InputError(f"{out} already exists. Choose a new name, or remove it.")
+    return path
+
+
+def require_space(out: Path, needed: int) -> None:
+    """Refuse early if the disk that will hold `out` has fewer than `needed` bytes free."""
+    free = shutil.disk_usage(next(folder for folder in out.absolute().parents if folder.exists())).free
+    if free < needed:
+        raise InputError(f"The disk is too full for {out}: it needs {size(needed)}, and {size(free)} is free.")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Create `folder` if need be, and keep other commands out of it. A killed command lets go."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another command is working in {folder}.") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def new_folder(out: PathLike) -> Iterator[Path]:
+    """Yield an empty folder, which takes the name `out` once the block has filled it."""
+    out = require_new(out)
+    scratch = out.with_name(f".{out.name}.partial")
+    with claimed(scratch):
+        try:
+            draft = scratch / "draft"
+            shutil.rmtree(draft, ignore_errors=True)  # left by a killed command
+            draft.mkdir()
+            yield draft
+            draft.rename(require_new(out))
+        except Exception as error:
+            # safetensors and tokenizers report this with error classes of their own.
+            if os.strerror(errno.ENOSPC) in str(error):
+                raise InputError(f"The disk filled up while writing {out}, so it was not made.") from error
+            raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def link(original: Path, new: Path) -> None:
+    """Give a file a second name, and copy it only if the disk allows no link."""
+    try:
+        new.hardlink_to(original)  # this outlives the original, and a cleared Hub cache
+    except OSError:
+        try:
+            new.symlink_to(original)
+        except OSError:
+            require_space(new, original.stat().st_size)
+            shutil.copyfile(original, new)
