@@ -81,10 +81,8 @@ def fit_plan_to_heads(model: nn.Module, plan: dict[str, str], ranks: int) -> dic
             continue
         divides = attention.k_proj.out_features % (attention.head_dim * ranks) == 0
         for name, part in attention.named_children():
-            style, weights = (
-                plan.pop(f"{path}.{name}", ""),
-                [f"{path}.{name}.{key}" for key, _ in part.named_parameters()],
-            )
+            style = plan.pop(f"{path}.{name}", "")
+            weights = [f"{path}.{name}.{key}" for key, _ in part.named_parameters()]
             if style.endswith(("colwise", "rowwise")):  # `unit_` styles would take the head's size from the host
                 gathered = "colwise_gather_output" if style.endswith("colwise") else "rowwise_split_input"
                 plan |= dict.fromkeys(

@@ -3,11 +3,7 @@
 import copy
 from typing import Any
 
-from transformers import (
-    AutoConfig,
-    MuseSparkAudioConfig,
-    MuseSparkVisionConfig,
-)
+from transformers import AutoConfig, MuseSparkAudioConfig, MuseSparkVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from .base_config import NestedConfig, require

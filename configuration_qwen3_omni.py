@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from transformers import (
-    Qwen3OmniMoeAudioEncoderConfig,
-    Qwen3OmniMoeTextConfig,
-    Qwen3OmniMoeVisionEncoderConfig,
-)
+from transformers import Qwen3OmniMoeAudioEncoderConfig, Qwen3OmniMoeTextConfig, Qwen3OmniMoeVisionEncoderConfig
 
 from .base_config import NestedConfig, require
 

@@ -207,10 +207,8 @@ class Step3p5Config(DecoderConfig):
             self.rope_theta = self.rope_theta if isinstance(self.rope_theta, list) else thetas
             self.partial_rotary_factors = self.partial_rotary_factors or factors
             scaled = {kind: x for kind, x in zip(types, settings, strict=True) if x["rope_type"] != "default"}
-            self.rope_scaling, self.yarn_only_types = (
-                next(iter(scaled.values()), None),
-                list(scaled) or self.yarn_only_types,
-            )
+            self.rope_scaling = next(iter(scaled.values()), None)
+            self.yarn_only_types = list(scaled) or self.yarn_only_types
             require(all(x == self.rope_scaling for x in scaled.values()), "rope_parameters can have one scaling only.")
         if self.yarn_only_types is None:
             self.yarn_only_types = ["full_attention"]

@@ -117,10 +117,8 @@ class Qwen3OmniModel(OmniModel):
 
     def _visual_offsets(self, modality: str, media: dict) -> list[Tensor]:
         """For each item, [3, tokens] counted from its start."""
-        grids, merge = (
-            media.get(f"{modality}_grid_thw", torch.empty(0)).tolist(),
-            self.config.vision_config.spatial_merge_size,
-        )
+        grids = media.get(f"{modality}_grid_thw", torch.empty(0)).tolist()
+        merge = self.config.vision_config.spatial_merge_size
         seconds = media.get("video_second_per_grid", []) if modality == "video" else [1] * len(grids)
         if len(seconds) != len(grids):
             raise ValueError(f"video_second_per_grid needs a number for each of the {len(grids)} videos.")

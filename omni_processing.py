@@ -154,10 +154,8 @@ class OmniProcessor(ProcessorMixin):
     ) -> Any:
         """As in Transformers, with media read by our loader. The assistant's mask needs no markup in the template."""
         options = _options({key: kwargs.pop(key) for key in (*OPTIONS, "processor_kwargs") if key in kwargs})
-        kwargs["chat_template"], is_batch = (
-            self._resolve_chat_template(chat_template),
-            not isinstance(conversation[0], dict),
-        )
+        kwargs["chat_template"] = self._resolve_chat_template(chat_template)
+        is_batch = not isinstance(conversation[0], dict)
         chats = [split_media(getattr(x, "messages", x)) for x in (conversation if is_batch else [conversation])]
         texts = [render(self.tokenizer, messages, **kwargs) for messages, _ in chats]
         if not tokenize:
@@ -233,10 +231,8 @@ class OmniProcessor(ProcessorMixin):
         if spoken is not None:
             data["assistant_masks"] = []
             for row, spans, padded in zip(rows, spoken, data["input_ids"], strict=True):
-                mask, gap = (
-                    [int(any(end in span for span in spans)) for end in row.ends],
-                    [0] * (len(padded) - len(row.ids)),
-                )
+                mask = [int(any(end in span for span in spans)) for end in row.ends]
+                gap = [0] * (len(padded) - len(row.ids))
                 data["assistant_masks"].append(gap + mask if padding["padding_side"] == "left" else mask + gap)
         for name, values in tensors.items():
             if name in self._audio_names():  # padded along their last axis

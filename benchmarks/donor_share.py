@@ -82,10 +82,8 @@ def main() -> None:
         if kind not in ("host", "fusion"):
             shutil.rmtree(model)
 
-    results, by = (
-        {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))},
-        scorers(host, sets),
-    )
+    results = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    by = scorers(host, sets)
     print(f"{int(by['held_out'].counts.sum()):,} held-out tokens, {torch.get_num_threads()} threads")
     for run, result in results.items():
         line = [f"{name} {scorer.per_token(torch.tensor(result[name]))[0]:.3f}" for name, scorer in by.items()]

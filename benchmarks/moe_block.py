@@ -57,10 +57,8 @@ def training(ours, blocks, routing):
 @torch.no_grad()
 def decoding(ours, stock):
     # 32 different tokens in turn, so that no routed expert is found in the card's cache.
-    tokens, blocks = (
-        torch.randn(32, 1, 1, 4096, device="cuda").bfloat16(),
-        {"oblivion": ours.feed_forward, "stock": stock},
-    )
+    tokens = torch.randn(32, 1, 1, 4096, device="cuda").bfloat16()
+    blocks = {"oblivion": ours.feed_forward, "stock": stock}
     works = {name: lambda f=f: [f(x) for x in tokens] for name, f in blocks.items()}
     works |= {f"{name}, graph": graphed(work) for name, work in works.items()}
     times = {name: round(ms / len(tokens), 4) for name, ms in milliseconds(works).items()}

@@ -83,10 +83,8 @@ def prepare(documents: list[Document], source: Source, seq_len: int | None) -> t
 
     A conversation with media is one row, never cut. Its files are checked now, and read again for each batch.
     """
-    texts, chats = (
-        [x for x in documents if not has_media(x)],
-        [x for x in documents if isinstance(x, list) and has_media(x)],
-    )
+    texts = [x for x in documents if not has_media(x)]
+    chats = [x for x in documents if isinstance(x, list) and has_media(x)]
     rows = make_rows(texts, source.tokenizer(), row_length(seq_len, source.config)) if texts else []
     if not chats:
         return rows, collate

@@ -66,10 +66,8 @@ def spoken(split, count):
 @torch.no_grad()
 def tune_to_pitches(weight):
     """Start the first layer as a bank of filters, which raw waveforms would otherwise take long to teach it."""
-    pitches, times = (
-        torch.linspace(200**0.5, 6000**0.5, len(weight) // 2).square(),
-        torch.arange(weight.shape[1]) / 24_000,
-    )
+    pitches = torch.linspace(200**0.5, 6000**0.5, len(weight) // 2).square()
+    times = torch.arange(weight.shape[1]) / 24_000
     angles = torch.pi * 2 * pitches[:, None] * times
     weight.copy_(
         torch.cat([angles.cos(), angles.sin()]) * torch.hann_window(len(times)) * (pitches.repeat(2)[:, None] / 1000)

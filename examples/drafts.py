@@ -36,11 +36,9 @@ def rows(paths):
 
 
 def main():
-    modules, model, balancer = (
-        sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")),
-        build(),
-        BalanceExperts(0.005),
-    )
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    model = build()
+    balancer = BalanceExperts(0.005)
     options = {"max_steps": 500, "per_device_train_batch_size": 12, "learning_rate": 4e-3, "logging_steps": 25}
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

@@ -158,11 +158,9 @@ class GraphDecoder:
 
     def _make_room(self, inputs: dict[str, Any]) -> None:
         self._vacate()
-        ids, self.past, self.room = (
-            inputs["input_ids"],
-            int(self.cache.get_seq_length()),
-            max(1, min(GRAPH_TOKENS, self.left)),
-        )
+        ids = inputs["input_ids"]
+        self.past = int(self.cache.get_seq_length())
+        self.room = max(1, min(GRAPH_TOKENS, self.left))
         self.step, self.left = torch.zeros((), dtype=torch.long, device=ids.device), self.left - self.room
         for index, layer in enumerate(self.cache.layers):
             if type(layer) in ATTENTION_LAYERS and layer.is_initialized:

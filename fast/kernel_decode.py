@@ -98,15 +98,11 @@ def _prepared(heads, real, weight, eps, offset, cos, sin, D: tl.constexpr, ROTAT
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
         x, other = x * scale, other * scale
     if weight is not None:
-        x, other = (
-            x * (tl.load(weight + columns).to(tl.float32) + offset),
-            other * (tl.load(weight + partners).to(tl.float32) + offset),
-        )
+        x = x * (tl.load(weight + columns).to(tl.float32) + offset)
+        other = other * (tl.load(weight + partners).to(tl.float32) + offset)
     if ROTATED:
-        c, s = (
-            tl.load(cos + columns, columns < ROTATED, 1).to(tl.float32),
-            tl.load(sin + columns, columns < ROTATED, 0).to(tl.float32),
-        )
+        c = tl.load(cos + columns, columns < ROTATED, 1).to(tl.float32)
+        s = tl.load(sin + columns, columns < ROTATED, 0).to(tl.float32)
         x = x * c + tl.where(columns < ROTATED // 2, -other, other) * s
     return x
 
@@ -140,17 +136,13 @@ def _attend_kernel(
         )
     tl.debug_barrier()
 
-    top, total, mixed = (
-        tl.full([ROWS], -1e30, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, D], tl.float32),
-    )
+    top = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, D], tl.float32)
     for start in range(split * share, tl.minimum(split * share + share, slot + 1), STEP):
         at = start + tl.arange(0, STEP)
-        k, v = (
-            tl.load(keys + at[:, None] * D + columns, at[:, None] <= slot, 0.0),
-            tl.load(values + at[:, None] * D + columns, at[:, None] <= slot, 0.0),
-        )
+        k = tl.load(keys + at[:, None] * D + columns, at[:, None] <= slot, 0.0)
+        v = tl.load(values + at[:, None] * D + columns, at[:, None] <= slot, 0.0)
         visible = tl.load(mask + row * mask_stride + at, at <= slot, 0) != 0
         scores = tl.where(visible, tl.dot(q.to(k.dtype), k.T) * scale, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -167,11 +159,9 @@ def _join_kernel(
     partial, lse, gate, out, splits, HEAD_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     D: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    head, columns, shares = (
-        tl.program_id(0),
-        tl.program_id(1) * SPAN + tl.arange(0, SPAN),
-        tl.arange(0, SPLITS)[:, None],
-    )
+    head = tl.program_id(0)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    shares = tl.arange(0, SPLITS)[:, None]
     logs = tl.load(lse + head * splits + shares, shares < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
     mixed = tl.sum(weights * tl.load(partial + (head * splits + shares) * D + columns, shares < splits, 0), 0) / tl.sum(
@@ -201,10 +191,8 @@ def attend(
     """
     (rows, heads, size), (groups, slots) = new[0].shape, layer.keys.shape[1:3]
     step = 32 if size > 128 else 64
-    splits, out = (
-        min(MOST_SPLITS, -(-PROGRAMS // (rows * groups)), -(-slots // step)),
-        new[0].new_empty(rows, 1, heads * size),
-    )
+    splits = min(MOST_SPLITS, -(-PROGRAMS // (rows * groups)), -(-slots // step))
+    out = new[0].new_empty(rows, 1, heads * size)
     partial, lse = (out.new_empty(rows * heads * splits * n, dtype=torch.float32) for n in (size, 1))
     cos, sin = (None, None) if rotary is None else (table.contiguous() for table in rotary)
     rotated, mask = 0 if cos is None else cos.shape[-1], mask.expand(rows, -1, -1, -1)

@@ -115,11 +115,9 @@ def _scan_kernel(
         chunk = chunks - 1 - step if BACKWARD else step
         own, shared = head * chunks + chunk, head // GROUP * chunks + chunk
         q, k = tl.load(_block(Q, shared, C, DK, tl.arange(0, DK))), tl.load(_block(K, shared, C, DK, tl.arange(0, DK)))
-        t, p, v = (
-            tl.load(_block(T, own, C, C, tokens)),
-            tl.load(_block(P, own, C, C, tokens)),
-            tl.load(_block(V, own, C, DV, columns)),
-        )
+        t = tl.load(_block(T, own, C, C, tokens))
+        p = tl.load(_block(P, own, C, C, tokens))
+        v = tl.load(_block(V, own, C, DV, columns))
         G, beta = tl.load(faded + own * C + tokens)[:, None], tl.load(betas + own * C + tokens)[:, None]
         last, low = tl.load(faded + own * C + C - 1), memory.to(k.dtype)
         if states is not None:
@@ -178,11 +176,9 @@ class _DeltaRule(torch.autograd.Function):
         decays, start, end = (G - G.mT).tril_().exp_().tril_(), G.exp(), (G[..., -1:, :] - G).exp()
         by_scores, by_lower = decays * (grad @ new.mT), (decays * (residual @ new.mT)).tril_(-1).neg_()
         read, recalled, stored, overlaps = grad @ states.mT, residual @ states.mT, new @ later.mT, by_lower * (k @ k.mT)
-        pairs, leaving, recall = (
-            (by_scores * (q @ k.mT)).addcmul_(overlaps, beta),
-            end * dots(stored, k),
-            start * dots(recalled, k),
-        )
+        pairs = (by_scores * (q @ k.mT)).addcmul_(overlaps, beta)
+        leaving = end * dots(stored, k)
+        recall = start * dots(recalled, k)
         d_beta = dots(residual, v) - recall + overlaps.sum(-1, keepdim=True)
         d_faded = (pairs - pairs.mT).sum(-1, keepdim=True) + start * dots(read, q) - beta * recall - leaving
         d_faded[..., -1, :] += leaving.sum(-2) + start[..., -1, :] * dots(later.flatten(-2), states.flatten(-2))
@@ -240,10 +236,8 @@ def _step_kernel(
     mixed, z, b, a, A_log, dt_bias, weight, state, out, eps, KEY_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr
 ):
     head, heads, keys, values = tl.program_id(0), tl.num_programs(0), tl.arange(0, DK)[:, None], tl.arange(0, DV)
-    own, mixed = (
-        tl.program_id(1).to(tl.int64) * heads + head,
-        mixed + tl.program_id(1) * (2 * KEY_HEADS * DK + heads * DV),
-    )
+    own = tl.program_id(1).to(tl.int64) * heads + head
+    mixed = mixed + tl.program_id(1) * (2 * KEY_HEADS * DK + heads * DV)
     pair = mixed + head // (heads // KEY_HEADS) * DK + keys
     q, k = tl.load(pair).to(tl.float32), tl.load(pair + KEY_HEADS * DK).to(tl.float32)
     q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * DK), k * tl.rsqrt(tl.sum(k * k) + 1e-6)

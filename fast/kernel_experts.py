@@ -138,11 +138,9 @@ class _Rows:
     def __init__(self, order: list[Tensor], limit: float) -> None:
         self.row_of, self.weights, self.expert_of, self.starts, self.counts = order
         self.limit, self.used = limit or float("inf"), self.starts[-1:]
-        (self.rows,), (self.experts,), (self.tokens, self.choices) = (
-            self.weights.shape,
-            self.counts.shape,
-            self.row_of.shape,
-        )
+        self.rows = self.weights.shape
+        self.experts = self.counts.shape
+        self.tokens, self.choices = self.row_of.shape
 
     def spread(self, x: Tensor) -> Tensor:
         """[T, D] to [R, D]."""

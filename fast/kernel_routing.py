@@ -47,10 +47,8 @@ def _up_kernel(
     gates, ups = tl.zeros([ROWS, SPAN], tl.float32), tl.zeros([ROWS, SPAN], tl.float32)
     for start in tl.static_range(0, D, SPAN):
         columns = start + tl.arange(0, SPAN)
-        inputs, inside = (
-            tl.load(x + slot // K * D + columns, columns < D, 0).to(tl.float32),
-            (columns < D) & (expert < E),
-        )
+        inputs = tl.load(x + slot // K * D + columns, columns < D, 0).to(tl.float32)
+        inside = (columns < D) & (expert < E)
         gates += tl.load(matrix + columns, inside, 0).to(tl.float32) * inputs
         ups += tl.load(matrix + WIDTH * D + columns, inside, 0).to(tl.float32) * inputs
     gate, up = tl.sum(gates, 1), tl.sum(ups, 1)
@@ -108,11 +106,9 @@ def few_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, dow
     """As `kernel_experts.sorted_experts`. Both widths must be multiples of 8."""
     (tokens, choices), (experts, width, inner) = chosen.shape, down.shape
     x, chosen, weights, gate_up, down = (tensor.contiguous() for tensor in (x, chosen, weights, gate_up, down))
-    activations, out, sizes = (
-        x.new_empty(tokens * choices, inner),
-        torch.empty_like(x),
-        (experts, choices, width, inner),
-    )
+    activations = x.new_empty(tokens * choices, inner)
+    out = torch.empty_like(x)
+    sizes = (experts, choices, width, inner)
     grid = inner // UP["ROWS"], tokens * choices
     launch(_up_kernel, grid, x, gate_up, chosen, weights, activations, limit or float("inf"), *sizes, **UP)
     grid = width // DOWN["ROWS"], tokens

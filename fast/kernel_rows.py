@@ -38,10 +38,8 @@ def activate(x, KIND: tl.constexpr):
     if KIND == "silu":
         inner, inner_slope = x, 1.0
     else:
-        inner, inner_slope = (
-            1.5957691216057308 * (x + 0.044715 * x * x * x),
-            1.5957691216057308 * (1 + 0.134145 * x * x),
-        )
+        inner = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+        inner_slope = 1.5957691216057308 * (1 + 0.134145 * x * x)
     sigmoid = tl.sigmoid(inner)
     return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * inner_slope)
 
@@ -52,10 +50,8 @@ def _glu_kernel(gates, ups, grads, out, up_out, count, limit, KIND: tl.constexpr
     gate, slope = activate(tl.load(gates + at, at < count).to(tl.float32), KIND)
     up = tl.load(ups + at, at < count).to(tl.float32)
     # Written with `where`, so that a NaN stays one.
-    low_gate, low_up = (
-        tl.where(gate > limit, limit, gate),
-        tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)),
-    )
+    low_gate = tl.where(gate > limit, limit, gate)
+    low_up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if grads is None:
         tl.store(out + at, low_gate * low_up, at < count)
     else:

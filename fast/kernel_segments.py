@@ -185,10 +185,8 @@ class _Attention(torch.autograd.Function):
         (q, k, v, out, lse), grad = ctx.saved_tensors, grad.contiguous()
         dq, dk, dv, delta = *map(ctx.tiles.blank, (q, k, v)), torch.empty_like(lse)
         tile, step = QUERIES["TILE"], QUERIES["STEP"]
-        table, tiled = (
-            ctx.tiles.table(tile, False),
-            (*_by_head(tile, q), *_by_head(step, k, v), *_by_head(tile, out, grad)),
-        )
+        table = ctx.tiles.table(tile, False)
+        tiled = (*_by_head(tile, q), *_by_head(step, k, v), *_by_head(tile, out, grad))
         launch(_backward_queries, (len(table), q.shape[1]), *tiled, dq, lse, delta, table, *ctx.scalars, **QUERIES)
         tile, step = KEYS["TILE"], KEYS["STEP"]
         table, tiled = ctx.tiles.table(tile, True), (*_by_head(step, q), *_by_head(tile, k, v), *_by_head(step, grad))

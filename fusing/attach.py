@@ -142,11 +142,9 @@ def _processor(
     processor = processor_type(tokenizer=tokenizer, **parts)
     if vision := config.vision_config:
         for part in (processor.image_processor, processor.video_processor):
-            part.patch_size, part.merge_size, part.temporal_patch_size = (
-                vision.patch_size,
-                vision.merge_size,
-                vision.patch_temporal,
-            )
+            part.patch_size = vision.patch_size
+            part.merge_size = vision.merge_size
+            part.temporal_patch_size = vision.patch_temporal
     if config.audio_config:
         processor.feature_extractor.samples_per_token = config.audio_config.samples_per_token
     return processor

@@ -134,10 +134,8 @@ def _train(out: Path, documents: list[Document], source: Source, settings: Setti
         stitches = _whiten(model, rows, batch_of, batch_size, source) if parts.stitches else {}
         if stitches and not settings.shard:  # a rank that skipped a sharded block would leave the others waiting
             cache_first_block(model, rows, run / "blocks")
-        usual, chosen = (
-            FULL_RATE if parts.everything else NEW_PARTS_RATE / config.get_text_config().hidden_size,
-            settings.learning_rate,
-        )
+        usual = FULL_RATE if parts.everything else NEW_PARTS_RATE / config.get_text_config().hidden_size
+        chosen = settings.learning_rate
         rates = {name: chosen or (LORA_RATE if ".lora_" in name else usual) for name in trained}
         for name, own in stitches.items():
             rates |= {f"seams.{name}.output_stitch.{x}": rate for x, rate in own.rates(steps, chosen).items()}

@@ -247,11 +247,9 @@ def test_chosen_hidden_states_are_captured_alone():
 def test_glimmers_dflash_assistant_leaves_greedy_output_unchanged():
     assistant, drafts = tiny.dflash(), []
     assistant.register_forward_hook(lambda *_: drafts.append(1))
-    model, ids, options = (
-        tiny.flagship(),
-        tiny.ids(1, 9),
-        {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True},
-    )
+    model = tiny.flagship()
+    ids = tiny.ids(1, 9)
+    options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
     drafted = tiny.needs_rollback(model).generate(ids, assistant_model=assistant, speculation_type="dflash", **options)
     tiny.close(drafted.logits, model.generate(ids, **options).logits)
     assert drafts

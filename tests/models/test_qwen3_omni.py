@@ -106,10 +106,8 @@ def test_a_video_file_is_sampled_and_timed(options):
 
 
 def test_the_released_settings_give_the_known_counts():
-    sizes, videos = (
-        [(10, 10), (224, 224), (480, 640), (1080, 1920), (3024, 4032)],
-        [(7, 720, 1280), (20, 360, 640), (1, 64, 64)],
-    )
+    sizes = [(10, 10), (224, 224), (480, 640), (1080, 1920), (3024, 4032)]
+    videos = [(7, 720, 1280), (20, 360, 640), (1, 64, 64)]
     counts = omni.qwen_processor()._get_num_multimodal_tokens(sizes, videos, [1600, 16_001, 40_000, 640_000])
     assert counts.num_image_tokens == [4, 49, 300, 2040, 11_844]
     assert (counts.num_video_tokens, counts.num_audio_tokens) == ([2880, 2200, 144], [2, 13, 33, 520])

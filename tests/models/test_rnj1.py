@@ -156,10 +156,8 @@ def test_flash_attention_gets_variable_length_calls_that_give_the_exact_mask(mon
 
     def varlen(module, query, key, value, mask, cu_seq_lens_q, cu_seq_lens_k, scaling, **kwargs):
         assert mask is None
-        q, (k, v) = (
-            query.split(cu_seq_lens_q.diff().tolist(), 2),
-            (x.split(cu_seq_lens_k.diff().tolist(), 2) for x in (key, value)),
-        )
+        q = query.split(cu_seq_lens_q.diff().tolist(), 2)
+        k, v = (x.split(cu_seq_lens_k.diff().tolist(), 2) for x in (key, value))
         masks = [
             torch.ones(a.shape[2], b.shape[2]).tril(b.shape[2] - a.shape[2]).bool() for a, b in zip(q, k, strict=True)
         ]

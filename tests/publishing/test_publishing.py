@@ -43,10 +43,8 @@ def folder(saved, tmp_path):
 
 
 def test_a_card_holds_the_models_own_outputs_and_results_and_its_snippet_runs(folder, corpus, monkeypatch, capsys):
-    card, model = (
-        ModelCard.load(oblivion.card(folder, data=corpus, max_new_tokens=6)),
-        tiny.readable(tiny.attention_only()),
-    )
+    card = ModelCard.load(oblivion.card(folder, data=corpus, max_new_tokens=6))
+    model = tiny.readable(tiny.attention_only())
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
     assert "custom_code" in card.data.tags
     for example in card.data.widget:
@@ -88,10 +86,8 @@ def test_the_handler_takes_media_as_data_and_in_no_other_way(name, saved, tmp_pa
     folder, picture = shutil.copytree(saved(name), tmp_path / name), omni.picture_file(omni.pixels(56, 84))
     oblivion.card(folder, max_new_tokens=1)
     (tmp_path / "picture.png").write_bytes(picture)
-    want, encoded = (
-        oblivion.generate(folder, "What?", images=[picture], max_new_tokens=5),
-        base64.b64encode(picture).decode(),
-    )
+    want = oblivion.generate(folder, "What?", images=[picture], max_new_tokens=5)
+    encoded = base64.b64encode(picture).decode()
     monkeypatch.setitem(sys.modules, "oblivion", None)
     handler = handler_in(folder)
     for part in (
@@ -106,10 +102,8 @@ def test_the_handler_takes_media_as_data_and_in_no_other_way(name, saved, tmp_pa
 
 
 def test_a_request_sets_gates_stops_and_seeds():
-    respond, ids = (
-        Responder(model := tiny.readable(tiny.attention_only()), tiny.tokenizer(), None),
-        tiny.tokenizer()("Hello").input_ids,
-    )
+    respond = Responder(model := tiny.readable(tiny.attention_only()), tiny.tokenizer(), None)
+    ids = tiny.tokenizer()("Hello").input_ids
 
     def answer(**parameters):
         return respond({"inputs": "Hello", "parameters": {"max_new_tokens": 12} | parameters})[0]["generated_text"]

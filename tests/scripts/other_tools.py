@@ -38,10 +38,8 @@ def sft(folder, model, tokenizer):
     """LoRA, with any stitches trained beside it."""
     stitches = ["input_stitch", "output_stitch"] if hasattr(model, "seams") else None
     lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "o_proj"], modules_to_save=stitches)
-    data, settings = (
-        Dataset.from_list([{"input_ids": IDS[0].tolist()}]),
-        SFTConfig("sft", learning_rate=0.01, **OPTIONS),
-    )
+    data = Dataset.from_list([{"input_ids": IDS[0].tolist()}])
+    settings = SFTConfig("sft", learning_rate=0.01, **OPTIONS)
     trainer = SFTTrainer(
         copy.deepcopy(model), settings, train_dataset=data, processing_class=tokenizer, peft_config=lora
     )
@@ -102,10 +100,8 @@ def harness(folder, model, tokenizer):
         "doc_to_target": " {{answer}}",
     }
     Path("tasks/sums.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "perplexity"}]}))
-    arguments, tasks = (
-        f"pretrained={folder},trust_remote_code=True",
-        TaskManager(include_path="tasks", include_defaults=False),
-    )
+    arguments = f"pretrained={folder},trust_remote_code=True"
+    tasks = TaskManager(include_path="tasks", include_defaults=False)
     scores = lm_eval.simple_evaluate("hf", arguments, ["sums"], device="cpu", task_manager=tasks, bootstrap_iters=0)
     want = -log_likelihood(model, tokenizer, "Two and two?", " Four")
     assert abs(math.log(scores["results"]["sums"]["perplexity,none"]) - want) < 1e-2
