@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: check demo test test-newest test-lowest lint
 
-demo: .venv/installed
+demo: .venv/installed-media
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python examples/demo.py
 
 check: lint
@@ -34,13 +34,13 @@ lint: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q --no-compile -e .
+.venv/installed-media: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q --no-compile -e '.[media]'
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -e '.[dev]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed-media
 
 # The lowest supported Transformers, which shadows the newest when it is on the path.
 .lowest/installed: pyproject.toml | $(BIN)/python

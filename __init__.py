@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .configuration_rnj1 import Rnj1Config
     from .configuration_step3p5 import Step3p5Config
     from .fusing.attach import attach
+    from .fusing.extract import extract
     from .fusing.fuse import fuse
     from .fusing.scan import scan
     from .inspecting.inspection import inspect
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
     from .training.evaluation import eval
     from .training.place import place
     from .training.train import train
+    from .training.trainable import freeze_pretrained
+
+__version__ = "0.2.0"
 
 _MODULES = {
     "BalanceExperts": "training.balancing",
@@ -59,6 +63,8 @@ _MODULES = {
     "card": "publishing.card",
     "chat": "serving.terminal",
     "eval": "training.evaluation",
+    "extract": "fusing.extract",
+    "freeze_pretrained": "training.trainable",
     "fuse": "fusing.fuse",
     "generate": "serving.terminal",
     "inspect": "inspecting.inspection",

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -42,6 +43,11 @@ def _special(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
     return {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def render(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, chat_template: str | None = None, **options: Any
 ) -> Rendered:
@@ -49,22 +55,29 @@ def render(
     typed = re.compile("|".join(map(re.escape, _special(tokenizer).values())) or r"(?!)")
 
     def blot(content: Any) -> Any:
+        if isinstance(content, dict):
+            return {key: x if key in ("role", "type") else blot(x) for key, x in content.items()}
         if isinstance(content, list):
-            return [part | {"text": blot(part["text"])} if "text" in part else part for part in content]
+            return [blot(x) for x in content]
         return typed.sub(lambda hit: "x" * len(hit[0]), content) if isinstance(content, str) else content
 
-    def apply(conversation: Messages) -> str:
+    def apply(conversation: Messages, **more: Any) -> str:
         template = chat_template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
         try:
-            return tokenizer.apply_chat_template(conversation, chat_template=template, tokenize=False, **options)
-        except TemplateError as error:
+            return tokenizer.apply_chat_template(conversation, chat_template=template, tokenize=False, **options | more)
+        except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses a conversation: {error}") from None
 
-    blotted = [
-        message | {"content": blot(message["content"])} if "content" in message else message for message in messages
-    ]
     text = Rendered(apply(messages))
-    text.frame = str(text) if blotted == messages else apply(blotted)
+    plain = [x["content"].strip() for x in messages if isinstance(x.get("content"), str)]
+    if any(words not in text for words in plain):  # a vision model's template may read nothing but parts
+        parted = [_in_parts(message) for message in messages]
+        with suppress(InputError):
+            if len(again := apply(parted)) > len(text) and "'type': 'text'" not in again:
+                text, messages = Rendered(again), parted
+    given = messages, options.get("tools")
+    blotted, tools = blot(list(given))
+    text.frame = str(text) if (blotted, tools) == given else apply(blotted, tools=tools)
     if len(text.frame) != len(text):
         raise InputError("A message holds one of the model's special tokens, and its chat template acts on that.")
     return text
@@ -92,9 +105,12 @@ def spoken_versions(
     """The text up to the last reply, its number of messages, and the character offsets at which replies' tokens end.
 
     A reply is the text that it adds to its prompt, so the template needs no markup. One that rewrites earlier replies,
-    for instance to drop their reasoning, yields the conversation once for each version of it.
+    for instance to drop their reasoning, yields the conversation once for each version of it. A reply whose `weight`
+    is 0 does not count.
     """
-    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index > 0]
+    turns = [
+        index for index, x in enumerate(messages) if x["role"] == "assistant" and index > 0 and x.get("weight") != 0
+    ]
     texts, spans = [render(tokenizer, messages[: turn + 1], **options) for turn in turns], []
     for turn, text, following in zip(turns, texts, [*texts[1:], ""], strict=False):
         prompt = render(tokenizer, messages[:turn], add_generation_prompt=True, **options)

@@ -14,8 +14,9 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm, eager_atte
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.output_capturing import capture_outputs
 
-from .base_attention import LazyMask, is_packed, rotate
+from .base_attention import document_bounds, is_packed, rotate
 from .base_config import VersionedConfig, require
+from .base_masks import LazyMask
 from .base_model import CausalLM, Float32Module, StrictPreTrainedModel
 from .base_private import release_prompt
 from .base_sharding import split_by_width
@@ -211,6 +212,7 @@ class DecoderStack(StrictPreTrainedModel):
             for kind in dict.fromkeys(types.values())
         }
         tables = {None: None} | {n: rotary(position_ids, inputs_embeds.dtype) for n, rotary in enumerate(self.rotaries)}
+        shared |= document_bounds(self.config, position_ids, rows) if packed else {}
         return [
             shared | {"attention_mask": masks[kind], "position_embeddings": tables[self.rotary_of[index]]}
             for index, kind in types.items()
@@ -240,7 +242,7 @@ class DecoderStack(StrictPreTrainedModel):
 
         indices = range(self.config.num_hidden_layers)
         for index, inputs in enumerate(self.layer_inputs(indices, stream, attention_mask, position_ids, cache)):
-            stream = self.layers[index](stream, **inputs, **kwargs)
+            stream = self.layers[index](stream, **inputs | kwargs)
         return StackOutput(last_hidden_state=self.norm(stream), cache=cache, final_stream=stream)
 
 

@@ -18,6 +18,11 @@ def cap_logits(logits: Tensor, scale: float = 1.0, softcap: float | None = None)
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
 
+def tokens_in_a_piece(vocab_size: int) -> int:
+    """How many tokens' logits are held at once."""
+    return max(1, PIECE // vocab_size)
+
+
 def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     # In fp32, because a bf16 log-softmax over a large vocabulary is off in the second digit.
     logits = logits.flatten(0, -2).float()
@@ -45,7 +50,7 @@ def loss_in_pieces(
     def piece_loss(piece: Tensor, piece_targets: Tensor) -> Tensor:
         return _summed_loss(head(piece), piece_targets)
 
-    size = max(1, PIECE // vocab_size)
+    size = tokens_in_a_piece(vocab_size)
     pieces = zip(states.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
     total = torch.stack([checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces]).sum()
     return _per_token(total, targets, count)
@@ -77,3 +82,9 @@ class LossPlan:
         if logits is not None and isinstance(self.logits_to_keep, int) and self.logits_to_keep == 0:
             return _per_token(_summed_loss(logits, self.targets), self.targets, self.count)
         return loss_in_pieces(head, states, self.targets, self.vocab_size, self.count)
+
+    def share(self, batch_loss: Tensor) -> Tensor:
+        """A loss that is a mean over this batch, such as a router's, as its part of a step that spans several."""
+        if self.count is None or self.targets is None:
+            return batch_loss
+        return batch_loss * _per_token((self.targets != IGNORED).sum(), self.targets, self.count).to(batch_loss.device)

@@ -16,6 +16,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
+from .base_attention import require_narrow_heads
 from .base_config import save_code
 from .base_loss import LossPlan, cap_logits
 from .base_parts import find
@@ -71,6 +72,7 @@ class StrictPreTrainedModel(StrictLoading):
     def post_init(self) -> None:
         """Also plan for sharding and quantising, and install the fast paths."""
         super().post_init()
+        require_narrow_heads(self)
         complete_plans(self, self._sometimes_idle())
         self._keep_in_fp32_modules |= precise_maps(self)  # quantisers spare these
         self._register_conversions()
@@ -85,6 +87,23 @@ class StrictPreTrainedModel(StrictLoading):
         """Also take `oblivion`, which Step-3.5's experts run by themselves, so that no registry has to know it."""
         own = requested_experts == "oblivion"
         return "oblivion" if own else super().get_correct_experts_implementation(requested_experts)
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Module:
+        """Also resize the heads of draft layers."""
+        embeddings = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        for name, head in self.named_modules():
+            if name.endswith(".shared_head") and not name.startswith("seams."):
+                head.output = self._get_resized_lm_head(
+                    head.output, len(embeddings.weight), mean_resizing=mean_resizing
+                )
+        return embeddings
+
+    def set_attn_implementation(self, *args: Any, **kwargs: Any) -> None:
+        """Also refuse flash-attn for heads that it cannot take."""
+        super().set_attn_implementation(*args, **kwargs)
+        require_narrow_heads(self)
 
     def _conversions(self) -> list[WeightTransform]:
         """From the tensors as they are published to those in memory."""

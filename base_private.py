@@ -3,7 +3,6 @@
 tests/base/test_private.py fails when one of them moves upstream.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +19,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from .base_sharding import fit_plan_to_heads, precise_maps
 
 # In Transformers 5.24, recurrent state cannot be rolled back at all.
-RECURRENT_ROLLBACK = "recurrent_states_to_keep" in inspect.signature(Cache.activate_past_recording).parameters
+RECURRENT_ROLLBACK = hasattr(Cache, "get_recurrent_states_to_keep")
 
 
 def allow_rollback(cache: Cache, tokens: int) -> None:
@@ -120,9 +119,14 @@ class BaseGenerationMixin(GenerationMixin):
             return GenerationMixin._sample(decoder, input_ids, *args, generation_config=generation_config, **kwargs)
 
     def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Stock would feed a second turn's whole conversation to a cache that holds the first."""
+        """Stock would feed a second turn's whole conversation to a cache that holds the first, and has no graphs."""
         past = 0 if kwargs.get("cache") is None else int(kwargs["cache"].get_seq_length())
-        return super()._assisted_decoding(input_ids, *args, **kwargs, **({"already_cached": past} if past else {}))
+        kwargs |= {"already_cached": past} if past else {}
+        config = kwargs["generation_config"]
+        if self.graph_decoder is None or not self.graph_decoder.applies(self, config, input_ids, kwargs, drafts=True):
+            return super()._assisted_decoding(input_ids, *args, **kwargs)
+        with (decoder := self.graph_decoder(self, kwargs["cache"], config.max_length - input_ids.shape[1])):
+            return GenerationMixin._assisted_decoding(decoder, input_ids, *args, **kwargs)
 
     def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **kwargs: Any) -> CandidateGenerator:
         """Stock knows only its own draft layers, and would hand our arguments on to an assistant."""
@@ -205,5 +209,7 @@ class FusionGenerationMixin(BaseGenerationMixin):
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
         if (cache := model_kwargs.get("cache")) is not None:
             self.complete_cache(cache)
+            if fresh:  # nobody sees a private cache after this call, so closed blocks need not fill it
+                cache.is_private = not generation_config.return_dict_in_generate
             if fresh and generation_config.is_assistant:
                 allow_rollback(cache, generation_config.num_assistant_tokens)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, TensorParallelLayer
 
 SHARED = f"oblivion_shared_{zlib.crc32(__name__.encode()):x}"  # each checkpoint's copy of this code has its own
+STITCHES = ("input_stitch", "hidden_stitch", "output_stitch", "gate_stitch", "weigh")
 ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -66,6 +67,9 @@ def complete_plans(model: PreTrainedModel, whole: list[nn.Module]) -> None:
         for path, stack in modules.items():
             if path and isinstance(stack, PreTrainedModel) and path.endswith(".block"):
                 plan |= {f"{_pattern(path)}.{name}": style for name, style in getattr(stack, kind).items()}
+        for head, table in model.all_tied_weights_keys.items():  # a voter's head is split as its table is
+            if head.endswith(".vote.head.weight") and table.removesuffix(".weight") in plan:
+                plan[head.removesuffix(".weight")] = "colwise_gather_output"
         plan = {name: SHARED if style == "replicated_with_grad_allreduce" else style for name, style in plan.items()}
         setattr(model, kind, {name: style for name, style in plan.items() if name in present})
     spared = {part for module in whole for part in module.modules()}
@@ -97,9 +101,9 @@ def fit_plan_to_heads(model: nn.Module, plan: dict[str, str], ranks: int) -> dic
 
 
 def precise_maps(model: nn.Module) -> set[str]:
-    """The linear maps that no quantiser may touch: stitches, and routers."""
+    """The linear maps that no quantiser may touch: stitches, votes and routers."""
     found = set()
     for path, module in model.named_modules():
-        names = ("input_stitch", "output_stitch", *(ROUTERS if hasattr(module, "experts") else ()))
+        names = (*STITCHES, *(ROUTERS if hasattr(module, "experts") else ("head",) * path.endswith(".vote")))
         found |= {f"{path}.{name}" for name in names if isinstance(getattr(module, name, None), nn.Linear)}
     return found

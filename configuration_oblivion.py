@@ -14,33 +14,54 @@ from .base_config import NestedConfig, require
 from .base_families import build_config
 
 CONTROLS = ("no-donor", "random-donor")
+FOR_PEFT = ("hidden_size", "num_attention_heads")  # prompt tuning reads these from the top of `to_dict`
+WHOLE: Any = None  # a layer that is not named
+# Format 1 lacks these fields. A seam that leaves them so is saved without them.
+SINCE_FORMAT_2 = {"reads": "stream", "votes": False, "stitch_width": 0, "learned_gate": False}
+SINCE_FORMAT_2 |= {"head": None, "known_tokens": 0, "opening": None}
 
 
 @dataclass(kw_only=True)
 class SeamConfig:
     """A run of a donor's layers, and where it joins the host. Layers count from 0, and ranges are inclusive.
 
+    A seam that names no layers is the whole donor. That reads the tokens, and unless it writes somewhere, it votes.
+
     Args:
         name: The seam's key in `model.seams` and in `gates`.
         donor_config: The donor's whole text config. Slicing it would change the types of its layers.
         first_layer: The first donor layer of the block.
         last_layer: The last donor layer of the block.
-        after_layer: The host layer that the seam follows.
+        after_layer: The host layer after which the seam writes: -1 for before the first, or None for nowhere.
+        reads: The host's "stream", or the "tokens" through the donor's own embeddings.
+        votes: Whether the donor's own prediction is mixed into the host's.
+        stitch_width: The width of a hidden layer in the output stitch, or 0 for a linear one.
+        learned_gate: Whether the seam learns, for each token, how much to write.
         gate: How much of the seam's output is added, unless a call says otherwise.
         max_relative_rms: The cap on the seam's output, relative to the host's stream.
         bypass: Whether the output stitch reads the host's stream beside the block's output.
         calibrated: Whether the input stitch was fitted to the donor. `oblivion train` then leaves it alone.
         control: In a control, "no-donor" if the block is left out, or "random-donor" if its weights are random.
         layer_outputs: The length of the tuple that a donor layer returns, or 0 for a bare tensor.
+        head: The `scale`, `softcap` and `bias` of a voting donor's head, and whether it is `tied`.
+        known_tokens: How many of the host's tokens a donor that reads them has tables for.
+        opening: The token that such a donor reads in place of a document's first, if it needs one that the host lacks.
         donor: Where the donor came from. Loading never reads it.
         revision: The donor's commit, if it came from the Hub.
     """
 
     name: str
     donor_config: PreTrainedConfig
-    first_layer: int
-    last_layer: int
-    after_layer: int
+    first_layer: int = WHOLE
+    last_layer: int = WHOLE
+    after_layer: int | None = None
+    reads: str | None = None
+    votes: bool | None = None
+    stitch_width: int = 0
+    learned_gate: bool = False
+    head: dict[str, Any] | None = None
+    known_tokens: int = 0
+    opening: int | None = None
     gate: float = 1.0
     max_relative_rms: float = 1.0
     bypass: bool = False
@@ -52,7 +73,12 @@ class SeamConfig:
 
     def __post_init__(self) -> None:
         self.donor_config = copy.deepcopy(build_config(self.donor_config).get_text_config(decoder=True))
-        if problem := self._problem() or self._problem_standing_alone():
+        whole = self.first_layer is None and self.last_layer is None
+        if whole:
+            self.first_layer, self.last_layer = 0, self.donor_config.num_hidden_layers - 1
+        self.reads = self.reads or ("tokens" if whole else "stream")
+        self.votes = self.after_layer is None and whole if self.votes is None else self.votes
+        if problem := self._problem() or self._problem_with_its_ends() or self._problem_standing_alone():
             raise ValueError(f"Seam {self.name!r}: {problem}.")
 
     @property
@@ -62,7 +88,13 @@ class SeamConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The seam as it stands in config.json."""
-        return vars(self) | {"donor_config": self.donor_config.to_dict()}
+        fields = {name: x for name, x in vars(self).items() if (name, x) not in SINCE_FORMAT_2.items()}
+        return fields | {"donor_config": self.donor_config.to_dict()} | ({"votes": self.votes} if self.is_whole else {})
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the block is all of the donor's stack, from its embeddings to its final norm."""
+        return self.reads == "tokens"
 
     def _problem(self) -> str | None:
         depth = self.donor_config.num_hidden_layers
@@ -70,6 +102,8 @@ class SeamConfig:
             return "a name starts with a letter, and holds only letters, digits, '_' and '-'"
         if hasattr(nn.ModuleDict(), self.name):
             return "PyTorch uses that name for an attribute of modules, so choose another"
+        if None in (self.first_layer, self.last_layer):
+            return "give both first_layer and last_layer, or neither for the whole donor"
         if self.first_layer > self.last_layer:
             return f"first_layer {self.first_layer} comes after last_layer {self.last_layer}"
         if self.first_layer < 0 or self.last_layer >= depth:
@@ -81,6 +115,19 @@ class SeamConfig:
         if not 0 < self.max_relative_rms < math.inf:
             return f"max_relative_rms must be finite and above 0, not {self.max_relative_rms}"
         return None
+
+    def _problem_with_its_ends(self) -> str | None:
+        if self.reads not in ("stream", "tokens"):
+            return f"reads must be stream or tokens, not {self.reads!r}"
+        if self.is_whole and (self.first_layer, self.last_layer + 1) != (0, self.donor_config.num_hidden_layers):
+            return "only a whole donor reads tokens, so leave out first_layer and last_layer"
+        if self.votes and not self.is_whole:
+            return "only a whole donor that reads tokens can vote"
+        if self.after_layer is None and not self.votes:
+            return "it lacks after_layer, the host layer after which it writes"
+        if self.after_layer is None and (self.bypass or self.stitch_width or self.learned_gate):
+            return "bypass, stitch_width and learned_gate shape what a seam writes, so they need after_layer"
+        return f"stitch_width must be 0 or more, not {self.stitch_width}" if self.stitch_width < 0 else None
 
     def _problem_standing_alone(self) -> str | None:
         donor = self.donor_config
@@ -100,6 +147,10 @@ class SeamConfig:
         return None
 
 
+def _needs_format_2(seam: SeamConfig) -> bool:
+    return seam.after_layer == -1 or any(getattr(seam, name) != usual for name, usual in SINCE_FORMAT_2.items())
+
+
 class OblivionConfig(NestedConfig):
     """A host model and any number of seams. Seams after the same host layer run in the order given.
 
@@ -114,6 +165,7 @@ class OblivionConfig(NestedConfig):
 
     model_type = "oblivion"
     inner = "host_config"
+    newest_format = 2
     has_no_defaults_at_init = True
     sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
 
@@ -134,11 +186,29 @@ class OblivionConfig(NestedConfig):
         for seam in self.seams:
             if names.count(seam.name) > 1:
                 raise ValueError(f"Two seams are named {seam.name!r}.")
-            if not 0 <= seam.after_layer < depth:
+            seam.known_tokens = seam.known_tokens or self.vocab_size * seam.is_whole
+            if not -1 <= (seam.after_layer or 0) < depth:
                 raise ValueError(
                     f"Seam {seam.name!r}: after_layer {seam.after_layer} is out of range: the host has 0-{depth - 1}."
                 )
-        super().__post_init__(**kwargs)
+        self.format_version = max(self.format_version, 1 + any(map(_needs_format_2, self.seams)))
+        # PEFT looks here for a tied head, and unties it here.
+        tied = getattr(self.host_config, "tie_word_embeddings", False)
+        kwargs["tie_word_embeddings"] = tied and kwargs.get("tie_word_embeddings", True)
+        if tied:
+            self.host_config.tie_word_embeddings = kwargs["tie_word_embeddings"]
+        super().__post_init__(**{name: x for name, x in kwargs.items() if name not in FOR_PEFT})
+
+    @property
+    def media_token_ids(self) -> list[int]:
+        """The host's markers for pictures, video and sound."""
+        ids = (getattr(self.host_config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return [id for id in ids if id is not None]
+
+    @property
+    def tracks_media(self) -> bool:
+        """Whether a vote needs to know if media has come before a token. The cache then has a last layer for that."""
+        return bool(self.media_token_ids) and any(seam.votes for seam in self.seams)
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The host's text config, from which Transformers sizes caches and logits."""
@@ -147,10 +217,15 @@ class OblivionConfig(NestedConfig):
     def to_dict(self) -> dict[str, Any]:
         """The config as plain data."""
         fields = super().to_dict() | {"seams": [seam.to_dict() for seam in self.seams]}
+        fields |= {name: getattr(self.get_text_config().per_layer_config[0], name, None) for name in FOR_PEFT}
         for parent in (fields["host_config"], *(seam["donor_config"] for seam in fields["seams"])):
             parent.pop("_name_or_path", None)
             parent.pop("transformers_version", None)
         return fields
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved."""
+        return {name: x for name, x in super().to_diff_dict().items() if name not in FOR_PEFT}
 
 
 OblivionConfig.register_for_auto_class()

@@ -1,6 +1,14 @@
 """The config of Step-3.5, in the spelling that StepFun publishes. Transformers' own spelling is read too."""
 
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from .base_config import require
 from .base_decoder import DecoderConfig, rope_settings
@@ -22,6 +30,14 @@ FIXED = {
     "mlp_bias": False,
     "output_router_logits": False,
 }
+# A key that we do not know is refused if it is set, and if its name speaks of the layers.
+MATHEMATICAL = re.compile(
+    "attn|attention|head|qk|rope|rotary|norm|moe|expert|router|swa|window|sink|mlp|gate|glu|logit|scale|scaling|softcap"
+    "|bias|act(_|$|iv)|embed|mtp|layer|residual|clamp|clip"
+)
+HARMLESS = re.compile("_.*|output_.*|.*_implementation|.*_token_ids?|.*_loss_(coef|weight)")
+HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+EXPERTS_AT = re.compile(r"layers\.(\d+)\.moe\.")
 
 
 class Step3p5Config(DecoderConfig):
@@ -35,7 +51,8 @@ class Step3p5Config(DecoderConfig):
         rope_theta: One number, or one for each layer.
         yarn_only_types: The layer types to which `rope_scaling` applies, whatever its kind. By default, full ones.
         use_rope_layers: Whether each layer rotates at all. Empty means that all do.
-        moe_layers_enum: The layers with experts, as a list or comma-separated. By default, those from 3 on.
+        moe_layers_enum: The layers with experts, as a list or comma-separated. Loading takes it from the tensors if
+            need be. By default, those from 3 on.
         swiglu_limits: For each layer, the clamp in its routed experts. 0 means none.
         swiglu_limits_shared: Likewise for the shared expert or the dense MLP.
     """
@@ -97,11 +114,40 @@ class Step3p5Config(DecoderConfig):
             given = kwargs.pop(name, None)
             require(given in (None, value), f"{name} must be {value!r}, not {given!r}: Step-3.5 has no other form.")
         self._read_layer_types(kwargs.pop("mtp_layer_types", None))
-        self._read_heads(kwargs.pop("num_sliding_attention_heads", None), kwargs.pop("per_layer_config", None))
+        sliding = [kwargs.pop(name, None) for name in ("num_sliding_attention_heads", "swa_num_attention_heads")]
+        self._read_heads(sliding[0] or sliding[1], kwargs.pop("per_layer_config", None))
         self._read_rotary(kwargs.pop("rope_parameters", None))
         self._read_experts(kwargs.pop("mlp_layer_types", None), kwargs.pop("moe_layer_freq", None))
         require("sparse" not in (kwargs.pop("mtp_mlp_layer_types", None) or []), "mtp_mlp_layer_types must be dense.")
+        for name in (name for name, value in kwargs.items() if value and not HARMLESS.fullmatch(name)):
+            require(not MATHEMATICAL.search(name), f"{name} is not a setting that we know. If it is inert, remove it.")
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def completed(cls, fields: dict[str, Any], tensor_names: Callable[[], Iterable[str]]) -> dict[str, Any]:
+        """A file that does not say which layers have experts leaves that to its tensors."""
+        if any(fields.get(name) is not None for name in ("moe_layers_enum", "mlp_layer_types", "moe_layer_freq")):
+            return fields
+        names = tensor_names()
+        found = sorted({int(x[1]) for x in map(EXPERTS_AT.search, names) if x})
+        return fields | {"moe_layers_enum": found} if names else fields
+
+    @classmethod
+    def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> tuple[dict, dict]:
+        """The file's fields, `completed`."""
+        where = {key: kwargs[key] for key in HUB_OPTIONS if kwargs.get(key) is not None}
+
+        def tensor_names() -> Iterable[str]:
+            with suppress(OSError):
+                return json.loads(
+                    Path(cached_file(pretrained_model_name_or_path, SAFE_WEIGHTS_INDEX_NAME, **where)).read_bytes()
+                )["weight_map"]
+            with suppress(OSError):
+                return safe_open(cached_file(pretrained_model_name_or_path, SAFE_WEIGHTS_NAME, **where), "pt").keys()
+            return []
+
+        fields, rest = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        return cls.completed(fields, tensor_names), rest
 
     @property
     def depth(self) -> int:
@@ -129,7 +175,7 @@ class Step3p5Config(DecoderConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """As published, where `layer_types` runs on through the draft layers. In memory, caches need it to stop."""
-        fields = super().to_dict() | FIXED
+        fields = super().to_dict() | FIXED | {"num_key_value_heads": self.num_attention_groups}  # as PEFT seeks it
         return fields | {"layer_types": self.layer_types + fields.pop("mtp_layer_types")}
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -142,9 +188,8 @@ class Step3p5Config(DecoderConfig):
 
     def published_fields(self) -> dict[str, Any]:
         """As StepFun publishes it. Transformers' own config class refuses a null `pad_token_id`."""
-        return {
-            name: value for name, value in super().to_diff_dict().items() if (name, value) != ("pad_token_id", None)
-        }
+        fields = {name: x for name, x in super().to_diff_dict().items() if (name, x) != ("pad_token_id", None)}
+        return {name: x for name, x in fields.items() if name != "num_key_value_heads"}
 
     def _rope(self, index: int) -> dict[str, Any]:
         scaling = self.rope_scaling if self.attention_type(index) in self.yarn_only_types else None
@@ -183,7 +228,12 @@ class Step3p5Config(DecoderConfig):
         if other := self.attention_other_setting:
             kind = other.get("attention_type")
             require(kind in LAYER_TYPES, f"attention_other_setting needs an attention_type in {LAYER_TYPES}.")
-            self.attention_other_setting = {name: getattr(self, name) for name in HEAD_FIELDS} | other
+            other = self.attention_other_setting = {name: getattr(self, name) for name in HEAD_FIELDS} | other
+            unknown = other.keys() - {"attention_type", "true_head_dim", *HEAD_FIELDS}
+            require(not unknown, f"attention_other_setting has {sorted(unknown)}, which we do not know.")
+            require(other.get("true_head_dim") in (None, other["head_dim"]), "true_head_dim must equal head_dim.")
+            agrees = kind != "sliding_attention" or sliding_heads in (None, other["num_attention_heads"])
+            require(agrees, f"attention_other_setting does not give the sliding layers {sliding_heads} heads.")
         for index in range(self.depth):
             heads, groups, _ = self.layer_heads(index)
             require(heads % groups == 0, f"num_attention_groups, {groups}, does not divide {heads} attention heads.")

@@ -183,7 +183,7 @@ class Qwen3OmniForCausalLM(OmniForCausalLM):
             stack.router_logits, text.num_experts, text.num_experts_per_tok, inputs["attention_mask"]
         )
         return {
-            "loss": None if loss is None else loss + text.router_aux_loss_coef * aux.to(loss.device),
+            "loss": None if loss is None else loss + text.router_aux_loss_coef * plan.share(aux).to(loss.device),
             "aux_loss": aux,
         }
 

@@ -7,8 +7,8 @@ from transformers import initialization
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP, Gemma3RMSNorm, Gemma3TextScaledWordEmbedding
 
-from .base_attention import LazyMask
 from .base_decoder import Attention, DecoderForCausalLM, DecoderStack
+from .base_masks import LazyMask
 from .configuration_rnj1 import Rnj1Config
 
 

@@ -21,10 +21,28 @@ from transformers.utils import ModelOutput
 from .base_attention import document_starts
 from .base_decoder import Attention, DecoderForCausalLM, DecoderStack
 from .base_loss import IGNORED, LossPlan, loss_in_pieces
-from .base_model import StrictPreTrainedModel, zero_from
+from .base_model import CausalOutput, StrictPreTrainedModel, zero_from
 from .base_private import allow_rollback
 from .configuration_step3p5 import Step3p5Config
 from .step3p5_experts import BACKEND, Experts, Glu, Moe, Router
+
+
+class _Depth:
+    """One draft layer, with a cache of its own, in the form of a model."""
+
+    def __init__(self, stack: DecoderStack, index: int) -> None:
+        self.stack, self.index, self.config = stack, index, stack.config
+        sliding = self.config.attention_type(index) == "sliding_attention"
+        self.cache = Cache(
+            layers=[DynamicSlidingWindowLayer(self.config.sliding_window) if sliding else DynamicLayer()]
+        )
+        allow_rollback(self.cache, self.config.num_nextn_predict_layers)
+
+    def __call__(self, input_ids: Tensor, stream: Tensor, cache: Cache, **kwargs: Any) -> CausalOutput:
+        view = Cache(layers=cache.layers * (self.index + 1))  # masks read the first, and attention the last
+        (inputs,) = self.stack.layer_inputs([self.index], stream, None, None, view)
+        stream, logits = self.stack.layers[self.index](stream, self.stack.embed_tokens(input_ids), **inputs)
+        return CausalOutput(logits=logits[:, None], final_stream=stream)
 
 
 class Drafter(CandidateGenerator):
@@ -41,14 +59,9 @@ class Drafter(CandidateGenerator):
         config = stack.config
         if not config.num_nextn_predict_layers:
             raise ValueError("use_mtp needs draft layers, and this config has num_nextn_predict_layers 0.")
-        self.stack, self.max_length, self.num_drafting_tokens = stack, max_length, config.num_nextn_predict_layers
+        self.max_length, self.num_drafting_tokens = max_length, config.num_nextn_predict_layers
         self.unsettled: list[Tensor] = []
-        self.caches = {}
-        for index in range(config.num_hidden_layers, config.depth):
-            sliding = config.attention_type(index) == "sliding_attention"
-            layer = DynamicSlidingWindowLayer(config.sliding_window) if sliding else DynamicLayer()
-            self.caches[index] = Cache(layers=[layer] * (index + 1))  # masks read the first, and attention the last
-            allow_rollback(self.caches[index], self.num_drafting_tokens)
+        self.depths: list[Any] = [_Depth(stack, index) for index in range(config.num_hidden_layers, config.depth)]
 
     def get_candidates(
         self,
@@ -74,12 +87,13 @@ class Drafter(CandidateGenerator):
         if not tokens:
             return input_ids, None
 
-        for index, cache in self.caches.items():
-            embeddings = self.stack.embed_tokens(candidates[:, -tokens:])
-            (inputs,) = self.stack.layer_inputs([index], stream, None, None, cache)
-            stream, logits = self.stack.layers[index](stream, embeddings, **inputs)
-            cache.layers[index].crop(-redone)
-            candidates = torch.cat([candidates, logits.argmax(-1, keepdim=True).to(candidates.device)], dim=1)
+        for depth in self.depths:
+            output = depth(input_ids=candidates[:, -tokens:], stream=stream, cache=depth.cache)
+            depth.cache.crop(-redone)
+            stream, candidates = (
+                output.final_stream,
+                torch.cat([candidates, output.logits.argmax(-1).to(candidates.device)], dim=1),
+            )
         return candidates[:, : max(input_ids.shape[1], self.max_length - 1)], None
 
 
@@ -122,12 +136,12 @@ class Step3p5DraftLayer(Step3p5DecoderLayer):
 
     def __init__(self, config: Step3p5Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
-        width, self.vocab_size = config.hidden_size, config.vocab_size
+        width = config.hidden_size
         self.enorm = Gemma3RMSNorm(width, config.rms_norm_eps)
         self.hnorm = Gemma3RMSNorm(width, config.rms_norm_eps)
         self.eh_proj = nn.Linear(2 * width, width, bias=False)
         # Each depth owns its head, whatever the published name says.
-        norm, output = Gemma3RMSNorm(width, config.rms_norm_eps), nn.Linear(width, self.vocab_size, bias=False)
+        norm, output = Gemma3RMSNorm(width, config.rms_norm_eps), nn.Linear(width, config.vocab_size, bias=False)
         self.transformer = nn.ModuleDict({"shared_head": nn.Sequential(OrderedDict(norm=norm, output=output))})
 
     def forward(  # type: ignore[override]
@@ -138,7 +152,7 @@ class Step3p5DraftLayer(Step3p5DecoderLayer):
         stream, head = super().forward(joined, **kwargs), self.transformer["shared_head"]
         if targets is None:
             return stream, head(stream[:, -1])
-        return stream, loss_in_pieces(head, stream, targets, self.vocab_size, count)
+        return stream, loss_in_pieces(head, stream, targets, self.self_attn.config.vocab_size, count)
 
 
 class _OwnExpertsByDefault(StrictPreTrainedModel):

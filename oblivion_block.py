@@ -32,6 +32,8 @@ class SkippedLayer(nn.Module):
     def __init__(self, layer: nn.Module, outputs: int) -> None:
         super().__init__()
         vars(self).update({key: value for key, value in vars(layer).items() if not key.startswith("_")})
+        # A stack may set its layers' constants itself, as Falcon-H1 does. These parts stay on the meta device.
+        vars(self).update({name: x for name, x in layer.named_children() if x._non_persistent_buffers_set})
         self.outputs = outputs
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -97,19 +99,26 @@ def build_block(config: SeamConfig, device: torch.device) -> PreTrainedModel:
     for index, layer in enumerate(layers):
         if index not in config.layers:
             layers[index] = SkippedLayer(layer, config.layer_outputs)
-    _hollow(block, layers)
-    if config.layers:
+    if not config.is_whole:
+        _hollow(block, layers)
+    if config.layers and not config.is_whole:
         layers[config.first_layer].register_forward_pre_hook(_enter, with_kwargs=True)
         layers[config.last_layer].register_forward_hook(_leave, with_kwargs=True)
     return block if device.type == "meta" else block.to_empty(device=device)
 
 
-def run_block(block: PreTrainedModel, stream: Tensor, cache: Cache | None = None, **inputs: Any) -> Tensor:
-    """Pass `stream` through the block's layers alone. `inputs` are the stack's own: the mask and the positions."""
-    block_stream, collector = BlockStream(stream), _active_collector.get()
-    block(inputs_embeds=stream, cache=cache, use_cache=cache is not None, block_stream=block_stream, **inputs)
+def run_stack(block: PreTrainedModel, stream: Tensor, cache: Cache | None = None, **inputs: Any) -> Tensor:
+    """The stack's final states for these embeddings. `inputs` are the stack's own: the mask and the positions."""
+    collector = _active_collector.get()
+    output = block(inputs_embeds=stream, cache=cache, use_cache=cache is not None, **inputs)
     if torch.compiler.is_compiling():
         _active_collector.set(collector)  # when compiled, an inner stack ends the host's capture of hidden states
+    return output[0]
+
+
+def run_block(block: PreTrainedModel, stream: Tensor, **inputs: Any) -> Tensor:
+    """Pass `stream` through the block's layers alone."""
+    run_stack(block, stream, block_stream=(block_stream := BlockStream(stream)), **inputs)
     if not block_stream.finished:
         raise ValueError("the stack did not run the block's layers")
     return block_stream.stream

@@ -1,4 +1,7 @@
-"""A seam: input stitch, block, output stitch, cap and gate.
+"""A seam: a way in, a block, and a way out.
+
+It reads the host's stream through an input stitch, or the tokens through the donor's own embeddings. It writes to the
+stream through an output stitch, a cap and a gate, or it votes, or both.
 
 Axes: B rows, T tokens, H the host's width, D the donor's width.
 """
@@ -9,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .configuration_oblivion import SeamConfig
-from .oblivion_block import build_block, run_block
+from .base_parts import find
+from .configuration_oblivion import OblivionConfig, SeamConfig
+from .oblivion_block import build_block, run_block, run_stack
 
 RMS_EPS = 1e-6
 
@@ -29,30 +33,53 @@ def cap(update: Tensor, stream: Tensor, max_relative_rms: float) -> Tensor:
     return update * (update.square().mean(-1, keepdim=True) / allowed).clamp_min(1).rsqrt()
 
 
-class Seam(nn.Module):
-    """Adds a donor block's reading of the host's residual stream back to that stream."""
+def _through(stitch: Any, x: Tensor) -> Tensor:
+    """Stitches may be wider than the model, as they are in training."""
+    return stitch(x.to(stitch.weight.dtype))
 
-    def __init__(self, config: SeamConfig, host_width: int) -> None:
+
+class Seam(nn.Module):
+    """Adds a donor block's reading to the host's residual stream. A part that the config does not call for is None."""
+
+    def __init__(self, config: SeamConfig, fusion: OblivionConfig) -> None:
         super().__init__()
-        self.config = config
-        donor_width = config.donor_config.hidden_size
-        self.input_stitch = nn.Linear(host_width, donor_width, bias=False)
-        self.block = build_block(config, self.input_stitch.weight.device)
-        self.output_stitch = nn.Linear(donor_width + host_width * config.bypass, host_width)
+        self.config, writes = config, config.after_layer is not None
+        host_width, donor_width = fusion.hidden_size, config.donor_config.hidden_size
+        features, stitched = donor_width + host_width * config.bypass, not config.is_whole or fusion.media_token_ids
+        self.input_stitch: Any = nn.Linear(host_width, donor_width, bias=False) if writes and stitched else None
+        self.tokens: Any = find("TokenMap")(config) if config.is_whole else None
+        self.block = build_block(config, torch.empty(0).device)
+        self.hidden_stitch = nn.Linear(features, config.stitch_width) if config.stitch_width else None
+        self.output_stitch: Any = nn.Linear(config.stitch_width or features, host_width) if writes else None
+        self.gate_stitch = nn.Linear(features, 1) if config.learned_gate else None
+        self.vote: Any = find("Vote")(config, host_width) if config.votes else None
+
+    def read_tokens(self, ids: Tensor, media: Tensor, embeddings: Tensor | None, **block_inputs: Any) -> Tensor:
+        """The whole donor's final states, [B, T, D]. At `media` a stitch brings it the host's `embeddings`."""
+        entering = self.tokens(ids, block_inputs["position_ids"], self.block.get_input_embeddings().__call__)
+        if self.input_stitch is not None and embeddings is not None:
+            size = entering.float().square().mean(-1, keepdim=True).clamp_min(RMS_EPS).sqrt()
+            stitched = size * _through(self.input_stitch, rms_norm(embeddings)).to(size.device)
+            entering = torch.where(media[..., None].to(size.device), stitched.to(entering.dtype), entering)
+        return run_stack(self.block, entering, **block_inputs)
 
     def read_block(self, entering: Tensor, **block_inputs: Any) -> Tensor:
         """The block's output for [B, T, D]. A control with no donor has no layers to run."""
         return run_block(self.block, entering, **block_inputs) if self.config.layers else entering
 
-    def forward(self, stream: Tensor, gate: float | Tensor, **block_inputs: Any) -> Tensor:
-        """`stream` is [B, T, H], and `gate` broadcasts against it."""
-        # Stitches may be wider than the model, as they are in training, so each step names its dtype.
+    def forward(self, stream: Tensor, gate: float | Tensor, read: Tensor | None = None, **block_inputs: Any) -> Tensor:
+        """`stream` is [B, T, H], and `gate` broadcasts against it. A whole donor has `read` the tokens already."""
         normed = rms_norm(stream)
-        entering = self.input_stitch(normed.to(self.input_stitch.weight.dtype)).to(stream.dtype)  # [B, T, D]
-        features = rms_norm(self.read_block(entering, **block_inputs)).to(stream.device)
+        if read is None:
+            read = self.read_block(_through(self.input_stitch, normed).to(stream.dtype), **block_inputs)  # [B, T, D]
+        features = rms_norm(read).to(stream.device)
         if self.config.bypass:
             features = torch.cat([features, normed], dim=-1)  # [B, T, D + H]
-        update = self.output_stitch(features.to(self.output_stitch.weight.dtype)).to(stream.device, torch.float32)
         if isinstance(gate, Tensor):
             gate = gate.to(stream.device)
+        if self.gate_stitch is not None:
+            gate = gate * 2 * _through(self.gate_stitch, features).to(normed).sigmoid()
+        if self.hidden_stitch is not None:
+            features = F.gelu(_through(self.hidden_stitch, features))
+        update = _through(self.output_stitch, features).to(normed)
         return stream + (gate * cap(update, stream.float(), self.config.max_relative_rms)).to(stream.dtype)

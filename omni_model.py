@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.utils import ModelOutput
 
-from .base_attention import is_packed, text_positions
+from .base_attention import document_bounds, is_packed, text_positions
 from .base_model import CausalLM, StrictPreTrainedModel
 from .base_private import MediaGenerationMixin, has_recurrent_state
 
@@ -127,6 +127,7 @@ class OmniModel(StrictPreTrainedModel):
         use_cache = self.config.get_text_config().use_cache if use_cache is None else use_cache
         if packed := is_packed(text_positions(position_ids), attention_mask, cache, self.is_recurrent):
             use_cache = False
+            kwargs |= document_bounds(self.language_model.config, text_positions(position_ids), len(stream))
         if cache is None and use_cache and not (self.training and self.is_activation_checkpointing):
             cache = DynamicCache(config=self.config)
         elif cache is not None and not cache.layers:

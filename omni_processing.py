@@ -197,9 +197,8 @@ class OmniProcessor(ProcessorMixin):
                 for kind, key in zip(KINDS, ("images", "videos", "audio"), strict=True)
             }
             messages, template = sample["messages"], self._resolve_chat_template(None)
-            if not (
-                versions := list(spoken_versions(self.tokenizer, split_media(messages)[0], chat_template=template))
-            ):
+            options = {"chat_template": template, "tools": sample.get("tools")}
+            if not (versions := list(spoken_versions(self.tokenizer, split_media(messages)[0], **options))):
                 raise InputError('A conversation has no "assistant" reply to learn from.')
             for text, length, spans in versions:
                 rows.append((encode(self.tokenizer, text), split_media(messages[:length], spare)[1]))

@@ -1,41 +1,31 @@
-"""Decoding on the CPU with real weights: the demo's fusion, beside its stock host and its donor's layers alone."""
+"""A token on the CPU with real weights: each kind of fusion, beside the sum of its parts. Prints JSON Lines."""
 
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
-import torch
-from harness import report, token_ms
-from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
+from harness import report
+from transformers import AutoModelForCausalLM
 
 import oblivion
+from oblivion.checkpoints.loading import load_model
+from oblivion.checkpoints.source import Source
+from oblivion.training.evaluation import ms_per_token
 
-CONTEXT, STEPS = 128, 48
+RECIPES = Path(__file__).resolve().parents[1] / "recipes"
+SMOL = {"name": "smol", "donor": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
-
-@torch.no_grad()
-def block_ms(stack):
-    cache, stream = DynamicCache(), torch.randn(1, CONTEXT, stack.config.hidden_size)
-    stack(inputs_embeds=stream, cache=cache)
-    started = time.perf_counter()
-    for _ in range(STEPS):
-        stack(inputs_embeds=stream[:, :1], cache=cache)
-    return (time.perf_counter() - started) / STEPS * 1000
-
-
-with tempfile.TemporaryDirectory() as folder:
-    out = oblivion.fuse(Path(__file__).resolve().parents[1] / "recipes/demo.yaml", Path(folder) / "fused")
-    fusion, ids = oblivion.OblivionForCausalLM.from_pretrained(out), torch.randint(50_000, (1, CONTEXT))
-    (seam,) = fusion.config.seams
-    host = AutoModelForCausalLM.from_pretrained(fusion.config.host)
-    block = AutoModel.from_pretrained(seam.donor, num_hidden_layers=len(seam.layers), dtype=torch.float32)
-    rounds = [(token_ms(fusion, ids, 2, STEPS)[0], token_ms(host, ids, 2, STEPS)[0], block_ms(block)) for _ in range(7)]
-    fused, host_alone, block_alone = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
-    report(
-        "CPU decode",
-        ms=fused,
-        host_ms=host_alone,
-        block_ms=block_alone,
-        ratio=round(fused / (host_alone + block_alone), 3),
-    )
+for name, recipe in {
+    "cut": RECIPES / "demo.yaml",
+    "vote": RECIPES / "vote.yaml",
+    "vote, two tokenizers": {"host": "distilbert/distilgpt2", "seams": [SMOL]},
+}.items():
+    with tempfile.TemporaryDirectory() as folder:
+        fusion = load_model(Source(oblivion.fuse(recipe, Path(folder) / "fused")))
+        (seam,), host = fusion.config.seams, load_model(Source(fusion.config.host))
+        donor = AutoModelForCausalLM.from_pretrained(seam.donor, num_hidden_layers=len(seam.layers), dtype=fusion.dtype)
+        if not seam.votes:  # a block has no head
+            donor.resize_token_embeddings(8)
+        rounds = [[ms_per_token(model) for model in (fusion, host, donor)] for _ in range(5)]
+        ms, host_ms, donor_ms = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
+        report(name, ms=ms, host_ms=host_ms, donor_ms=donor_ms, ratio=round(ms / (host_ms + donor_ms), 3))

@@ -1,5 +1,7 @@
 """Configs at the published sizes."""
 
+from transformers import LlamaConfig, Qwen3Config
+
 from oblivion import Rnj1Config, Step3p5Config
 
 
@@ -9,11 +11,12 @@ def rnj1_5():
     return Rnj1Config(layer_types=types, sliding_window=8192, max_position_embeddings=163_840)
 
 
-def step3p5(layers, dense=3):
+def step3p5(layers, dense=3, drafts=0):
     """The first layers of Step-3.5-Flash, with both clamps on throughout."""
     full = [index % 4 == 0 for index in range(layers)]
     return Step3p5Config(
         num_hidden_layers=layers,
+        num_nextn_predict_layers=drafts,
         layer_types=["full_attention" if flag else "sliding_attention" for flag in full],
         attention_other_setting={"attention_type": "sliding_attention", "num_attention_heads": 96},
         rope_theta=[5e6 if flag else 1e4 for flag in full],
@@ -21,4 +24,24 @@ def step3p5(layers, dense=3):
         moe_layers_enum=list(range(dense, layers)),
         swiglu_limits=[7] * layers,
         swiglu_limits_shared=[16] * layers,
+    )
+
+
+def qwen3(size="4B"):
+    width, inner, layers, heads = {"4B": (2560, 9728, 36, 32), "0.6B": (1024, 3072, 28, 16)}[size]
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+    return Qwen3Config(
+        **sizes, num_key_value_heads=8, head_dim=128, tie_word_embeddings=True, max_position_embeddings=40_960
+    )
+
+
+def llama3_3b():
+    sizes = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
+    return LlamaConfig(
+        **sizes, vocab_size=128_256, num_key_value_heads=8, tie_word_embeddings=True, max_position_embeddings=131_072
     )

@@ -13,8 +13,10 @@ from typing import Any
 
 from transformers.utils import CONFIG_NAME
 
+from ..base_config import with_image_class
 from ..base_families import OWN
 from ..base_parts import HOMES
+from ..fast.switch import FAMILIES
 from ..utils.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +60,10 @@ def _parts(fields: dict[str, Any]) -> list[str]:
         model_type = section.get("model_type")
         if model_type in OWN and (section is fields or model_type != "gemma3_text"):
             parts += [*OWN[model_type], *FAST_PARTS.get(OWN[model_type][0], [])]
+        parts += ["prefer_backend", "FastAttention"] * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
         parts += ["FastDeltaNet"] * ("linear_conv_kernel_dim" in section)
+        parts += ["TokenMap", "WholeDonors"] * (section.get("reads") == "tokens")
+        parts += ["Vote", "through_the_vote"] * bool(section.get("votes"))
     return list(dict.fromkeys(parts))
 
 
@@ -85,8 +90,12 @@ def code_for(folder: Path, endpoint: bool = False) -> dict[str, str]:
     files["base_parts.py"] = PARTS.format("".join(branches))
     modules = [x for x in ("processing_muse_spark", "processing_qwen3_omni") if (folder / f"{x}.py").exists()]
     if endpoint or any((folder / f"{x}_requests.py").exists() for x in ("serving", "generation")):
-        glimmer = fields.get("host_config", fields).get("model_type") == "muse_glimmer"  # its processor is stock's
-        modules += ["serving.requests", *["processing_muse_spark"] * glimmer]
+        host = fields.get("host_config", fields)
+        if host.get("model_type") == "muse_glimmer":  # it is saved with stock's processor, and ours serves it too
+            modules.append("processing_muse_spark")
+        elif host.get("model_type") not in OWN and (host.get("vision_config") or host.get("audio_config")):
+            modules.append("utils.stock_media")
+        modules.append("serving.requests")
     for module in modules:
         _flattened(module, files)
     return files
@@ -123,6 +132,7 @@ def replace_code(folder: Path) -> Path:
         write_text(folder / HANDLER, handler.replace("generation_requests", "serving_requests"))
     names = {auto: reference.rpartition(".")[2] for auto, reference in fields["auto_map"].items()}
     fields["auto_map"] |= {auto: f"{HOMES[name]}.{name}" for auto, name in names.items() if name in HOMES}
+    fields["auto_map"] = with_image_class(fields["auto_map"], fields.get("host_config", fields).get("vision_config"))
     write_text(folder / CONFIG_NAME, json.dumps(fields, indent=2) + "\n")
     for path in stale:
         path.unlink()

@@ -6,15 +6,15 @@ import weakref
 from importlib.util import find_spec
 from typing import Any
 
+import psutil
 import torch
-from accelerate.utils import get_max_memory
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
-    ProcessorMixin,
     initialization,
 )
 
@@ -34,6 +34,8 @@ def register() -> None:
     for model in map(find, ("OblivionForCausalLM", "Rnj1ForCausalLM", "MuseSparkForCausalLM", "Qwen3OmniForCausalLM")):
         AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
         AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
+        if model.config_class.model_type != "rnj1":
+            AutoModelForImageTextToText.register(model.config_class, model, exist_ok=True)
 
 
 def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
@@ -53,9 +55,14 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
     With `offload`, what does not fit goes to the CPU and the disk. `widen` is for long inputs: a CPU that only emulates
     bf16 multiplies fp32 matrices some eight times as fast, so it loads in fp32 if memory allows.
     """
+    if source.loaded is not None and offload and not (source.device or source.dtype or source.loaded.training):
+        return source.loaded  # it will only be read
     source.fetch_weights()
-    emulated = not torch.cuda.is_available() and not torch.cpu._is_avx512_bf16_supported()
-    if widen and emulated and 6 * source.weight_bytes() < get_max_memory()["cpu"]:
+    options |= {"dtype": source.dtype} if source.dtype else {}
+    if source.device and "distributed_config" not in options:
+        options.setdefault("device_map", source.device)
+    emulated = not source.on_gpu and not torch.cpu._is_avx512_bf16_supported()
+    if widen and emulated and 6 * source.weight_bytes() < psutil.virtual_memory().available:
         options.setdefault("dtype", torch.float32)
     if (offload or torch.cuda.is_available()) and "distributed_config" not in options:
         options.setdefault("device_map", "auto")
@@ -97,20 +104,25 @@ def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, A
     return {"quantization_config": config}
 
 
-def uses_bfloat16(config: PreTrainedConfig) -> bool:
+def uses_bfloat16(source: Source) -> bool:
     """Whether fitting multiplies in bf16: for a bf16 model on a GPU, or a wide one on a CPU that has bf16."""
-    if torch.cuda.is_available():
-        return config.dtype == torch.bfloat16
-    return fast_paths_on() and config.get_text_config().hidden_size >= 512 and torch.cpu._is_avx512_bf16_supported()
+    if source.dtype or source.on_gpu:
+        return source.dtype == "bfloat16" if source.dtype else source.config.dtype == torch.bfloat16
+    wide = source.config.get_text_config().hidden_size >= 512
+    return fast_paths_on() and wide and torch.cpu._is_avx512_bf16_supported()
 
 
-def fast_precision(config: PreTrainedConfig) -> torch.autocast:
-    """The CPU's part of `uses_bfloat16`, as a context."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=not torch.cuda.is_available() and uses_bfloat16(config))
+def fast_precision(model: PreTrainedModel) -> torch.autocast:
+    """bf16 products for a wide model on a CPU that has them, as a context."""
+    wide = model.device.type == "cpu" and model.config.get_text_config().hidden_size >= 512
+    return torch.autocast("cpu", torch.bfloat16, wide and fast_paths_on() and torch.cpu._is_avx512_bf16_supported())
 
 
-def media_processor(source: Source) -> ProcessorMixin:
-    """Our processor for this model, which must have one."""
+def media_processor(source: Source) -> Any:
+    """Our processor for this model, or else its own made to work like ours."""
     if (processor := source.processor()) is None:
-        raise InputError(f"The commands read media for Muse and Qwen3-Omni models. For {source.name}, use Python.")
+        processor = source.stock_processor()
+        from ..utils.stock_media import StockProcessor  # it needs the `media` extra, as that has just shown
+
+        return StockProcessor(processor)
     return processor

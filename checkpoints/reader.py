@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ..base_errors import InputError
+from ..base_errors import InputError, brief
 from ..base_families import language_model_class
 from ..base_private import name_some
 from .loading import on_meta
@@ -88,7 +88,12 @@ class Reader:
         with self.source.open(self.source.shard_of[key]) as shard:
             if key not in shard.keys():  # noqa: SIM118
                 raise InputError(f"{self.source.name}: {key} is not in {self.source.shard_of[key]}, as its index says.")
-            return shard.get_tensor(key)
+            tensor = shard.get_tensor(key)
+        if (
+            tensor.is_floating_point() and tensor.element_size() == 1
+        ):  # its scales lie elsewhere, as in ModelOpt's files
+            raise InputError(f"{self.source.name} is quantised: {key} has 8 bits. Use its full-precision checkpoint.")
+        return tensor
 
     def _convert(self, group: str) -> dict[str, Tensor]:
         (key, pattern), *_ = self.groups[group]
@@ -97,5 +102,10 @@ class Reader:
         converter = copy.deepcopy(self.converter_for[pattern])
         for key, pattern in self.groups[group]:
             converter.add_tensor(group, key, pattern, partial(self._load, key))
-        converted = converter.convert(group, model=self.model, config=self.model.config)
+        try:
+            converted = converter.convert(group, model=self.model, config=self.model.config)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"{self.source.name}: some part of {group} is missing or misshapen: {brief(error)}"
+            ) from None
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}

@@ -1,9 +1,16 @@
 """A published checkpoint, in a folder or on the Hub, whose files are fetched only when asked for."""
 
+import hashlib
+import json
+import math
+import os
+import tempfile
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
+import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
@@ -20,6 +27,7 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
@@ -27,11 +35,13 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from ..base_errors import InputError, blaming, brief
 from ..base_families import build_config
-from ..utils.files import PathLike, read_json
-from ..utils.models import host_of
+from ..base_parts import find
+from ..utils.files import read_json
+from ..utils.models import host_of, seams_of
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+DTYPES = ("float32", "bfloat16", "float16")
 VIDEO_FILE = "video_preprocessor_config.json"
 
 
@@ -63,10 +73,30 @@ def processor_class(model_type: str) -> Any:
     return None
 
 
-class Source:
-    """`name` is a folder or a Hub id. A Hub repository is pinned to the commit that its config came from."""
+def tensor_places(file: BinaryIO) -> tuple[int, dict[str, list[int]]]:
+    """Where the tensors of a safetensors file begin, and from there where each begins and ends."""
+    length = int.from_bytes(file.read(8), "little")
+    return 8 + length, {key: x["data_offsets"] for key, x in json.loads(file.read(length)).items() if key[:2] != "__"}
 
-    def __init__(self, name: PathLike, revision: str | None = None) -> None:
+
+class Source:
+    """`name` is a folder, a Hub id or a loaded model. A Hub repository is pinned to the commit of its config.
+
+    `device` and `dtype` say how it is to be loaded.
+    """
+
+    def __init__(
+        self, name: Any, revision: str | None = None, *, device: str | None = None, dtype: str | None = None
+    ) -> None:
+        self.device, self.dtype, self.loaded = device, dtype, None
+        if dtype not in (None, *DTYPES):
+            raise InputError(f"dtype should be one of {', '.join(DTYPES)}, not {dtype!r}.")
+        try:
+            torch.empty(0, device=device or "cpu")
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise InputError(f"The device {device!r} cannot be used: {brief(error, 120)}") from None
+        if not isinstance(name, str | os.PathLike):
+            name = self._set_down(*(name if isinstance(name, tuple) and len(name) == 2 else (name, None)))
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else None
         self.name, self.revision = (str(folder), None) if self.folder else (str(name), revision)
@@ -77,10 +107,65 @@ class Source:
         if not self.folder:
             self.revision = config_file.parent.name
 
+    def _set_down(self, model: PreTrainedModel, tokenizer: Any) -> Path:
+        """A temporary folder for a loaded model. Its weights follow only if something asks for them."""
+        if not isinstance(model, PreTrainedModel) or not isinstance(
+            tokenizer, PreTrainedTokenizerBase | ProcessorMixin | None
+        ):
+            raise InputError(
+                "A model is a folder, a Hub id, a Transformers model, or a pair of that and its tokenizer or "
+                f"processor, not a {type(model).__name__}."
+            )
+        self.loaded, self.scratch = model, tempfile.TemporaryDirectory(prefix="oblivion-")
+        folder = Path(self.scratch.name, Path(model.name_or_path).name or model.config.model_type)
+        model.config.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        elif model.name_or_path:
+            Source(model.name_or_path).save_companions(folder)
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+        return folder
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether it is to run on a CUDA card."""
+        return torch.device(self.device).type == "cuda" if self.device else torch.cuda.is_available()
+
+    def with_gates(self, gates: float | dict[str, float] | None) -> Self:
+        """Set one gate for all seams, or gates by name, in place of the config's."""
+        seams = {seam.name: seam for seam in seams_of(self.config)}
+        given = {} if gates is None else gates if isinstance(gates, dict) else dict.fromkeys(seams or ["any"], gates)
+        for name, gate in given.items():
+            if name not in seams or not isinstance(gate, int | float) or not math.isfinite(gate):
+                raise InputError(f"A gate is a number, for one of this model's seams: {list(seams)}. Not {gates}.")
+            seams[name].gate = float(gate)
+        if given and self.loaded is not None:  # the caller's model is not ours to change, so a copy is loaded
+            self.fetch_weights()
+            self.loaded = None
+        return self
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the ends of every tensor, which any training changes. It reads little, however large the model."""
+        digest = hashlib.sha256()
+        for shard in self.fetch_weights():
+            with self.require(shard).open("rb") as file:
+                start, tensors = tensor_places(file)
+                for name, (first, end) in sorted(tensors.items()):
+                    for at in (first, max(first, end - 256)):
+                        file.seek(start + at)
+                        digest.update(name.encode() + file.read(min(256, end - first)))
+        return digest.hexdigest()[:32]
+
     @property
     def credit(self) -> str:
         """The name under which to publish it: a folder's is without the path to it."""
         return self.folder.resolve().name if self.folder else self.name
+
+    @property
+    def location(self) -> str:
+        """The name under which to find it again on this machine."""
+        return str(self.folder.resolve()) if self.folder else self.name
 
     def find(self, filename: str, *, needed: bool = False) -> Path | None:
         """The file, downloaded if need be, or None if the checkpoint has no such file.
@@ -98,6 +183,10 @@ class Source:
         except (RepositoryNotFoundError, HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, run `hf auth login`"
         except LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, HfHubHTTPError):  # a Hub that fails has not said that the file is missing
+                if error.__cause__.response.status_code == 404:  # as a mirror says it
+                    return None
+                raise InputError(f"The Hub failed on {self.name}. Try again: {brief(error.__cause__, 160)}") from None
             if not needed:
                 return None
             problem = f"is not a folder, and its {filename} is neither cached nor within reach on the Hub"
@@ -117,12 +206,18 @@ class Source:
     @cached_property
     def config(self) -> PreTrainedConfig:
         """The config, read by the installed classes and never by the checkpoint's own code."""
+        fields = self.fields
+        if fields.get("model_type") == "step3p5":
+            with suppress(InputError):  # it has no weights
+                fields = find("Step3p5Config").completed(fields, lambda: self.shard_of)
         with blaming(self.name):
-            return build_config(self.fields)
+            return build_config(fields)
 
     @cached_property
     def shard_of(self) -> dict[str, str]:
         """The file that holds each tensor. For a sharded checkpoint this fetches the index alone."""
+        if self.loaded is not None:
+            self.loaded.save_pretrained(self.folder)
         if index := self.find(SAFE_WEIGHTS_INDEX_NAME):
             shard_of = read_json(index).get("weight_map")
             if not isinstance(shard_of, dict) or any(Path(str(name)).name != name for name in shard_of.values()):
@@ -161,7 +256,10 @@ class Source:
         """The tokenizer, which must exist: Transformers would make up an empty one."""
         if not any(map(self.find, TOKENIZER_FILES)):
             raise InputError(f"{self.name} has no tokenizer files.")
-        return self._load(AutoTokenizer)
+        tokenizer = self._load(AutoTokenizer)
+        if not tokenizer.chat_template and (path := self.find("chat_template.json")):  # as older processors keep it
+            tokenizer.chat_template = read_json(path).get("chat_template")
+        return tokenizer
 
     def processor(self) -> ProcessorMixin | None:
         """Our processor for this model, with the checkpoint's settings, or None if we have none for it."""
@@ -186,6 +284,13 @@ class Source:
                     setattr(processor, name, type(getattr(processor, name)).from_dict(fields))
         return processor
 
+    def stock_processor(self) -> ProcessorMixin:
+        """The processor of one of Transformers' own models."""
+        if not any(map(self.find, PROCESSOR_FILES)):
+            raise InputError(f"{self.name} has no processor files, so it cannot read media.")
+        processor_class("oblivion_muse_spark")  # which says so if the `media` extra is missing
+        return self._load(AutoProcessor)
+
     def save_companions(self, folder: Path) -> None:
         """Write the generation settings, and the tokenizer or processor, into `folder`, as far as there are any.
 
@@ -209,6 +314,8 @@ class Source:
             generation = GenerationConfig.from_model_config(self.config)
         if self.config.model_type == "rnj1" and any(map(self.find, TOKENIZER_FILES)):
             _mend_rnj1(generation, self.tokenizer())
+        if generation.eos_token_id is None and any(map(self.find, TOKENIZER_FILES)):  # as Qwen3-Omni is published
+            generation.eos_token_id, generation._from_model_config = self.tokenizer().eos_token_id, False
         return generation
 
     def _load(self, auto_class: Any) -> Any:

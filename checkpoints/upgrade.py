@@ -1,5 +1,6 @@
 """`oblivion upgrade`: give an older folder today's code."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -37,6 +38,8 @@ def upgrade(model: PathLike) -> Path:
 
 def model_folder(model: PathLike) -> Path:
     """`model` as a folder that holds one of our models, with its code."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"This writes into a model's folder, so save the {type(model).__name__} and name that.")
     if not (folder := Path(model).expanduser()).is_dir():
         raise InputError(f"{model} is not a folder.")
     if "AutoModelForCausalLM" not in Source(folder).fields.get("auto_map", {}):

@@ -5,16 +5,17 @@ import re
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from .source import Source
+from ..modeling_oblivion import HEAD_MAPS
+from .source import Source, tensor_places
 
 SHARD_BYTES = 1_000_000_000
-HEAD_MAPS = "calibration/readouts.safetensors"  # in a folder of its own, where no loader takes it for weights
 
 
 def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -80,6 +81,22 @@ def finish_copy(writer: ShardWriter, model: PreTrainedModel, source: Source) -> 
     writer.finish()
     save_config(model, writer.folder)
     source.save_companions(writer.folder)
+    copy_calibration(source, writer.folder)
+
+
+def copy_calibration(source: Source, folder: Path) -> None:
+    """Keep what `oblivion fuse --calibrate` left beside the weights, if anything."""
     if head_maps := source.find(HEAD_MAPS):
-        (writer.folder / HEAD_MAPS).parent.mkdir()
-        shutil.copyfile(head_maps, writer.folder / HEAD_MAPS)
+        (folder / HEAD_MAPS).parent.mkdir()
+        shutil.copyfile(head_maps, folder / HEAD_MAPS)
+
+
+def overwrite(draft: Source, tensors: dict[str, Tensor]) -> None:
+    """Give some small tensors of a checkpoint that is still being written new values, in place."""
+    for name, tensor in tensors.items():
+        with draft.open(draft.shard_of[name]) as shard:
+            stored = tensor.to(shard.get_tensor(name).dtype).contiguous().view(torch.uint8)
+        with draft.require(draft.shard_of[name]).open("r+b") as file:
+            start, places = tensor_places(file)
+            file.seek(start + places[name][0])
+            file.write(stored.numpy().tobytes())

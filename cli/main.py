@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -15,7 +15,7 @@ from ..base_errors import InputError, brief
 from ..utils.console import note
 
 app = typer.Typer(
-    help="Splice layers of donor LLMs into a host LLM.",
+    help="Fuse donor LLMs into a host LLM.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -24,7 +24,15 @@ app = typer.Typer(
 Model = Annotated[str, Argument(help="A model folder or Hub id.")]
 Folder = Annotated[Path, Argument(help="A model folder.")]
 Host = Annotated[str, Option(help="The address to listen on. Whoever can reach it can use the model.")]
-Data = Annotated[Path, Option(help="A text file, a folder, or JSON Lines with `text` or `messages`.")]
+DATA = "A file, a folder, or a Hub data set as NAME[:CONFIG][@SPLIT]. May be repeated."
+Data = Annotated[list[str], Option(help=DATA)]
+Column = Annotated[str | None, Option(help="The data's column to read, if it has none of the usual forms.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="the GPUs, if any")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")]
+Gates = Annotated[list[str] | None, Option("--gate", help="A number for all seams, or NAME=NUMBER. May be repeated.")]
+Parents = Annotated[list[Path], Option("--parent", help="A parent's folder, if it has moved. May be repeated.")]
+System = Annotated[str | None, Option(help="A system message.")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to this.")]
 SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", show_default="512")]
 BatchSize = Annotated[int, Option(help="Rows at a time.")]
 MaxNewTokens = Annotated[int, Option(help="The most tokens in a reply.")]
@@ -38,6 +46,18 @@ def _count(text: str) -> float:
     return float(text.strip()[:-1]) * scale if scale else float(text)
 
 
+def _gated(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with the texts of `--gate` read."""
+    pairs = [text.rpartition("=")[::2] for text in options["gates"] or []]
+    try:
+        gates = {name.strip(): float(number) for name, number in pairs}
+    except ValueError:
+        gates = {}
+    if len(gates) != len(pairs) or ("" in gates and len(gates) > 1):
+        raise InputError(f"--gate takes one number, or NAME=NUMBER once for each seam, not {options['gates']}.")
+    return options | {"gates": gates.get("", gates or None)}
+
+
 @app.command()
 def scan(
     host: Model,
@@ -48,8 +68,11 @@ def scan(
         float | None, Option(help="The most parameters to add, such as 50M.", parser=_count, metavar="COUNT")
     ] = None,
     tokens: Annotated[int, Option(help="How many tokens to fit and score on.")] = 24_000,
+    column: Column = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
-    """Score where to join a donor to a host, and write the best recipe."""
+    """Say how best to use a donor with a host, and write that recipe."""
     print(oblivion.scan(**locals()))
     note(f"Wrote {out} and {out.with_suffix('.svg')}.")
 
@@ -58,11 +81,22 @@ def scan(
 def fuse(
     recipe: Annotated[Path, Argument(help="A YAML recipe.")],
     out: Annotated[Path, Argument(help="The folder to create.")],
-    calibrate: Annotated[Path | None, Option(help="Data on which to fit the input stitches.")] = None,
+    calibrate: Annotated[
+        list[str] | None, Option(help=f"Data on which to fit votes and input stitches. {DATA}")
+    ] = None,
     calibration_tokens: Annotated[int, Option(help="How many tokens the fit uses.")] = 65_536,
+    column: Column = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
-    """Build a checkpoint from a host and blocks of donor layers."""
-    note(f"Wrote {oblivion.fuse(recipe, out, calibrate=calibrate, calibration_tokens=calibration_tokens)}.")
+    """Build a checkpoint from a host and its donors."""
+    note(f"Wrote {oblivion.fuse(**locals())}.")
+
+
+@app.command()
+def extract(model: Model, out: Annotated[Path, Argument(help="The folder to create.")], parents: Parents = []) -> None:
+    """Write a fusion's recipe and trained tensors alone, from which `fuse` makes it again."""
+    note(f"Wrote {oblivion.extract(**locals())}.")
 
 
 @app.command()
@@ -111,6 +145,14 @@ def train(
     ] = False,
     save_minutes: Annotated[float, Option(help="The time between checkpoints.")] = 2.0,
     seed: Annotated[int, Option(help="Sets the order of the rows.")] = 0,
+    epochs: Annotated[float | None, Option(help="How many passes to make, in place of --tokens.")] = None,
+    eval_data: Annotated[
+        list[str] | None, Option(help="Data to score before and after.", show_default="held-out rows")
+    ] = None,
+    column: Column = None,
+    report_to: Annotated[list[str], Option(help="A tracker, such as tensorboard. May be repeated.")] = [],
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Train a fusion's seams, LoRA, or a whole model. Run it again to resume."""
     note(f"Wrote {oblivion.train(**locals())}.")
@@ -122,6 +164,9 @@ def place(
     out: Annotated[Path, Argument(help="The folder to create.")],
     data: Data,
     ranks: Annotated[int, Option(help="How many ranks will share the experts.")],
+    column: Column = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Renumber a model's experts, so that expert parallelism loads the ranks evenly."""
     note(f"Wrote {oblivion.place(**locals())}.")
@@ -134,11 +179,16 @@ def evaluate(
     seq_len: SeqLen = None,
     batch_size: BatchSize = 4,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    column: Column = None,
+    gates: Gates = None,
+    parents: Parents = [],
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
-    """Report the loss in nats per token, and what each seam adds."""
+    """Report the loss on held-out data, and show a fusion beside its parents."""
+    result = oblivion.eval(**{name: x for name, x in _gated(locals()).items() if name != "as_json"})
     from ..training.evaluation import describe
 
-    result = oblivion.eval(model, data, seq_len=seq_len, batch_size=batch_size)
     print(json.dumps(result) if as_json else describe(result))
 
 
@@ -146,28 +196,37 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[str, Argument(help="The text to continue.")],
-    images: Annotated[list[Path], Option("--image", help="A picture to ask about. May be repeated.")] = [],  # noqa: B006
-    videos: Annotated[list[Path], Option("--video", help="Likewise, a video.")] = [],  # noqa: B006
-    audio: Annotated[list[Path], Option(help="Likewise, a sound file.")] = [],  # noqa: B006
+    images: Annotated[list[Path], Option("--image", help="A picture to ask about. May be repeated.")] = [],
+    videos: Annotated[list[Path], Option("--video", help="Likewise, a video.")] = [],
+    audio: Annotated[list[Path], Option(help="Likewise, a sound file.")] = [],
     max_new_tokens: MaxNewTokens = 128,
     temperature: Temperature = 0.0,
     seed: Seed = None,
+    system: System = None,
+    top_p: TopP = None,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Continue a prompt, or answer a question about media."""
-    oblivion.generate(**locals(), stream=True)
+    oblivion.generate(**_gated(locals()), stream=True)
     print()
 
 
 @app.command()
 def chat(
     model: Model,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: System = None,
     max_new_tokens: MaxNewTokens = 512,
     temperature: Temperature = 0.0,
     seed: Seed = None,
+    top_p: TopP = None,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Talk with a model, which streams its replies."""
-    oblivion.chat(**locals())
+    oblivion.chat(**_gated(locals()))
 
 
 @app.command()
@@ -189,11 +248,15 @@ def upgrade(model: Folder) -> None:
 @app.command()
 def card(
     model: Folder,
-    data: Annotated[Path | None, Option(help="Held-out data on which to measure results.")] = None,
-    prompts: Annotated[list[str], Option("--prompt", help="An example's prompt. May be repeated.")] = [],  # noqa: B006
+    data: Annotated[list[str] | None, Option(help=f"Held-out data on which to measure results. {DATA}")] = None,
+    prompts: Annotated[list[str], Option("--prompt", help="An example's prompt. May be repeated.")] = [],
     repo_id: Annotated[str | None, Option(help="The name that the snippet loads.", show_default="the folder's")] = None,
     license: Annotated[str | None, Option(help="The Hub's id for it.", show_default="the parents'")] = None,
     max_new_tokens: MaxNewTokens = 48,
+    column: Column = None,
+    parents: Parents = [],
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Write a folder's model card, and its handler for Inference Endpoints."""
     note(f"Wrote {oblivion.card(**locals())}.")
@@ -210,9 +273,16 @@ def publish(
 
 
 @app.command()
-def serve(model: Model, host: Host = "127.0.0.1", port: int = 8000) -> None:
+def serve(
+    model: Model,
+    host: Host = "127.0.0.1",
+    port: int = 8000,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
     """Serve an OpenAI-compatible endpoint."""
-    oblivion.serve(**locals())
+    oblivion.serve(**_gated(locals()))
 
 
 @app.command("app")
@@ -221,9 +291,13 @@ def page(
     host: Host = "127.0.0.1",
     port: int = 7860,
     space: Annotated[Path | None, Option(help="Write the page to this new folder, as a Space.")] = None,
+    gates: Gates = None,
+    system: System = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Serve a chat page, which shows a fusion beside its host."""
-    if written := oblivion.app(**locals()):
+    if written := oblivion.app(**_gated(locals())):
         note(f"Wrote {written}.")
 
 
@@ -231,6 +305,7 @@ def main() -> None:
     """Run a command, and report bad input or a failing disk in one line."""
     # Transformers' load reports and advice on optional kernels would bury our own messages.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "critical")
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take a quarter of a step on the CPU
     try:

@@ -1,130 +1,109 @@
-"""Reads a file or folder of data as a list of documents: texts, or conversations."""
+"""All the documents of some data. They are checked once, and then kept on disk, so that memory stays flat."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import hashlib
+import json
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator
 from typing import Any
 
-from ..base_errors import InputError, brief
+import numpy as np
+
+from ..base_errors import InputError
+from ..base_private import name_some
 from ..utils.console import note, size
-from ..utils.files import PathLike, parse_json, read_text
+from .files import PIECE
+from .forms import Document, RowReader
+from .sources import sources_of
 
-Document = str | list[dict[str, Any]]
-
-MAX_BYTES = 2_000_000_000  # documents are held in memory
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_READERS = {".parquet": "from_parquet", ".csv": "from_csv"}
-
-
-def read_documents(data: PathLike) -> list[Document]:
-    """Every document that is not blank. A folder's files are read in the order of their paths."""
-    path = Path(data).expanduser()
-    files = list(_files_in(path)) if path.is_dir() else [path]
-    if (total := sum(file.stat().st_size for file in files if file.exists())) > MAX_BYTES:
-        raise InputError(f"{data} is {size(total)}, and the limit is {size(MAX_BYTES)}.")
-    documents = [document for file in files for document in _read_file(file) if as_text(document).strip()]
-    if not documents:
-        raise InputError(f"{data} holds no text.")
-    return documents
+SMALL = 2**23  # bytes of data that are handled all at once
+WINDOW = 2**21  # and of larger data, at a time
 
 
-def as_text(document: Document) -> str:
-    """The words of a document, without any chat markup."""
-    if isinstance(document, str):
-        return document
-    contents = (message["content"] for message in document)
-    return "\n\n".join(x if isinstance(x, str) else "".join(part.get("text", "") for part in x) for x in contents)
+class Documents:
+    """Reads `data`, and says what it read and what it skipped.
+
+    Attributes:
+        digest: A hash of the documents, which their names and formats do not change.
+    """
+
+    def __init__(self, data: Any, column: str | None = None, *, held_out: bool = False) -> None:
+        self.spool, self.bounds, self.hash = tempfile.TemporaryFile(), array("q", [0]), hashlib.sha256()  # noqa: SIM115
+        weakref.finalize(self, self.spool.close)
+        self.count, self.has_media = 0, False
+        blank, files, unread = 0, 0, set[str]()
+        self.name = _name(data)
+        for folder, rows in sources_of(data, column, held_out):
+            files += 1
+            for where, row in rows:
+                if isinstance(row, Document) and column is not None:
+                    raise InputError(f"{where} is plain text, and has no column {column!r}.")
+                reader = None if isinstance(row, Document) else RowReader(row, where, folder)
+                document = reader.document(column) if reader else row if row.text.strip() else None
+                unread |= (
+                    {str(name) for name, x in reader.left.items() if x != ""} if reader and len(unread) < 99 else set()
+                )
+                if document is None:
+                    blank += 1
+                else:
+                    self._add(document, where)
+        if not self.count:
+            raise InputError(f"{self.name} holds no text.")
+        skipped = f" Skipped {blank:,} blank." * bool(blank) + f" Columns not read: {name_some(unread)}." * bool(unread)
+        within = f"{files:,} files of " * (files > 1)
+        note(f"Read {self.count:,} documents ({size(self.bounds[-1])}) from {within}{self.name}.{skipped}")
+        self.digest = self.hash.hexdigest()
+
+    def _add(self, document: Document, where: str) -> None:
+        starts = range(0, len(document.text), 2 * PIECE) if document.text and not document.prompt else [0]
+        for start in starts:
+            fields = vars(document) | {"number": self.count, "where": None}
+            if len(starts) > 1:
+                fields |= {"text": document.text[start : start + 2 * PIECE], "unfinished": start != starts[-1]}
+            try:
+                line = json.dumps({key: x for key, x in fields.items() if x}, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{where} holds half of a surrogate pair, which is not a character.") from None
+            except TypeError as error:
+                raise InputError(f"{where} holds something that a chat template cannot take: {error}.") from None
+            self.hash.update(line)
+            place = where.encode(errors="replace") if document.messages else b""  # only a conversation can fail later
+            self.bounds.append(self.bounds[-1] + self.spool.write(line + b"\0" + place))
+        self.count += not document.unfinished
+        self.has_media |= document.has_media
+
+    def _read(self, index: int) -> Document:
+        self.spool.seek(self.bounds[index])
+        line, _, where = self.spool.read(self.bounds[index + 1] - self.bounds[index]).partition(b"\0")
+        return Document(**json.loads(line), where=where.decode())
+
+    def windows(self, shuffled: bool = False) -> list[np.ndarray]:
+        """The documents' places, in groups that fit in memory. Small data is one group, in the order of its files."""
+        sizes = np.diff(self.bounds)
+        if self.bounds[-1] <= SMALL:
+            return [np.arange(len(sizes))]
+        order = np.random.default_rng(0).permutation(len(sizes)) if shuffled else np.arange(len(sizes))
+        starts = (sizes[order].cumsum() - sizes[order]) // WINDOW
+        return np.split(order, np.flatnonzero(np.diff(starts)) + 1)
+
+    def read(self, window: np.ndarray) -> list[Document]:
+        """The documents of one group."""
+        return [self._read(index) for index in np.sort(window)]
+
+    def share(self, window: np.ndarray) -> float:
+        """How much of all the data one group holds."""
+        return sum(self.bounds[index + 1] - self.bounds[index] for index in window) / self.bounds[-1]
+
+    def sample(self) -> list[Document]:
+        """Documents from all over the data: all, if it is small."""
+        return self.read(self.windows(shuffled=True)[0])
+
+    def __iter__(self) -> Iterator[Document]:
+        return map(self._read, range(len(self.bounds) - 1))
 
 
-def has_media(document: Document) -> bool:
-    """Whether a document holds pictures, video or sound. Contents without any are plain strings."""
-    return not isinstance(document, str) and any(not isinstance(message["content"], str) for message in document)
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    skipped = []
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            with path.open("rb") as file:
-                binary = b"\0" in file.read(8192)
-            if binary and path.suffix.lower() not in (".txt", *JSON_SUFFIXES, *TABLE_READERS):
-                skipped.append(path)
-            else:
-                yield path
-    if skipped:
-        note(f"Skipped {len(skipped)} binary files in {folder}, such as {skipped[0].name}.")
-
-
-def _read_file(path: Path) -> Iterable[Document]:
-    suffix = path.suffix.lower()
-    if suffix in TABLE_READERS and path.is_file():
-        return (_document(row, f"{path}, row {n}", path.parent) for n, row in enumerate(_read_table(path), 1))
-    text = read_text(path, MAX_BYTES)
-    if suffix not in JSON_SUFFIXES:
-        return [text.strip("\n")]
-    if text.lstrip().startswith("["):
-        return (_document(row, f"{path}, item {n}", path.parent) for n, row in enumerate(parse_json(text, path), 1))
-    lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-    return (_document(parse_json(line, where), where, path.parent) for where, line in lines)
-
-
-def _read_table(path: Path) -> Iterable[dict[str, Any]]:
-    try:
-        import datasets
-        import pandas
-    except ImportError:
-        raise InputError(f"Reading {path} needs the `data` extra, or `pip install datasets`.") from None
-    csv, options = path.suffix.lower() == ".csv", {}
-    try:
-        if csv:  # cells stay text: left to guess, the reader makes "007" a number and "NA" a gap
-            options = {"converters": dict.fromkeys(pandas.read_csv(path, nrows=0), str), "na_filter": False}
-        table = getattr(datasets.Dataset, TABLE_READERS[path.suffix.lower()])(str(path), **options)
-        return table.rename_columns({name: name.rstrip().lower() for name in table.column_names})
-    except Exception as error:
-        hint = " A CSV file needs commas between its columns, and their names in its first row." * csv
-        raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error).rstrip('.')}.{hint}") from None
-
-
-def _document(row: Any, where: str, folder: Path) -> Document:
-    if not isinstance(row, dict):
-        raise InputError(f'{where} should be an object with "text" or "messages".')
-    text, messages = row.get("text"), row.get("messages")
-    if text is not None and messages is not None:
-        raise InputError(f'{where} has both "text" and "messages". Keep the one to learn from.')
-    if text is None and messages is None:
-        raise InputError(f'{where} needs "text" or "messages", and has {brief(Exception(list(row)), 100)}.')
-    if messages is None:
-        return _string(text, f'{where}: "text"')
-    if not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):
-        raise InputError(f'{where}: "messages" should be a list of objects with "role" and "content".')
-    messages = [m | {"content": _content(m.get("content"), where, folder)} for m in messages]
-    roles = [_string(m["role"], f'{where}: "role"') for m in messages]
-    if "assistant" not in roles[1:]:
-        raise InputError(f'{where} has no "assistant" reply to learn from. Its roles are {roles[:5]}.')
-    return messages
-
-
-def _content(content: Any, where: str, folder: Path) -> str | list[dict[str, str]]:
-    if not isinstance(content, list):
-        return _string(content, f'{where}: "content"')
-    parts = [_part(part, where, folder) for part in content]
-    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
-
-
-def _part(part: Any, where: str, folder: Path) -> dict[str, str]:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text":
-        return {"type": kind, "text": _string(part.get("text"), f'{where}: "text"')}
-    if kind not in ("image", "video", "audio"):
-        raise InputError(f'{where}: each part of "content" needs the "type" text, image, video or audio.')
-    path = _string(part.get("path") or part.get(kind) or part.get("url"), f'{where}: the "path" of the {kind}')
-    return {"type": kind, "path": path if path.startswith("data:") or "://" in path else str(folder / path)}
-
-
-def _string(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{what} should be a string, not {type(value).__name__}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{what} holds half of a surrogate pair, which is not a character.") from None
-    return value.replace("\r\n", "\n")
+def _name(data: Any) -> str:
+    if isinstance(data, list | tuple) and data and not any(isinstance(x, dict) for x in data):
+        return ", ".join(map(_name, data))
+    return str(data) if isinstance(data, str) or hasattr(data, "__fspath__") else "the data"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base_attention import Segments
+from ..base_masks import Segments
 from .masks import FastMask
 from .switch import card_for
 

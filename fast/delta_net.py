@@ -4,6 +4,7 @@ fla has such kernels too, but tunes itself for over a minute on first use, and r
 Triton that comes with torch 2.11.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from .kernel_delta import convolve, delta_rule, delta_step
 from .kernel_rows import glu, rms_norm
 from .replacement import Replacement, apply_linears, is_bare, power_of_two, stream, takes
+from .switch import stepping_aside
+
+_rehearsed: set[tuple] = set()
 
 
 def plain_convolve(x: Tensor, weight: Tensor) -> Tensor:
@@ -50,29 +54,41 @@ class FastDeltaNet(Replacement):
         normed = F.rms_norm(read, read.shape[-1:], self.norm.weight, self.layer_norm_epsilon)
         return self.out_proj(F.silu(z) * normed.flatten(2))
 
+    @stepping_aside
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         x, index = args[0] if args else kwargs["hidden_states"], self.layer_idx
         cache: Any = kwargs.get("cache")
         unusual = len(args) > 1 or kwargs.get("cu_seq_lens_q") is not None or type(self.conv1d) is not nn.Conv1d
         if unusual or not takes(x) or (cache and cache.is_recording_past(index)):
             return super().forward(*args, **kwargs)
-        kept = (None, None) if cache is None else (cache.get_conv_state(index), cache.get_recurrent_state(index))
+        kept: Any = (None, None) if cache is None else (cache.get_conv_state(index), cache.get_recurrent_state(index))
         if not (is_bare(self.conv1d, x) and is_bare(self.norm, x)) or (kept[1] is not None and torch.is_grad_enabled()):
             return super().forward(*args, **kwargs)
 
         mask = kwargs.get("attention_mask")
         mixed, z, b, a = made = self._projected(x if mask is None else x * mask[..., None].to(x.dtype))
         if x.shape[1] == 1 and all(state is not None and state.is_contiguous() for state in kept):
+            self._rehearse("step", lambda: delta_step(self, made, *(state.clone() for state in kept)))
             if hasattr(cache, "increase_count"):  # in Transformers 5.24, recurrent layers count no tokens
                 cache.increase_count(index, 0)
             return apply_linears(delta_step(self, made, *kept), self.out_proj)[0]
         if cache is not None:
+            self._rehearse("prompt", lambda: self._read(*made, kept[1]))
             mixed = cache.update_conv_state(mixed.mT, index, conv_kernel_size=self.conv_kernel_size).mT
-        operands = self._operands(convolve(mixed, self.conv1d.weight)[:, -x.shape[1] :], b, a)
-        read, state = delta_rule(*operands, kept[1])  # type: ignore[call-arg]
+        read, state = self._read(mixed, z, b, a, kept[1])
         if cache is not None:
             cache.update_recurrent_state(state, index)
-        return self.out_proj(glu(z, rms_norm(read, self.norm.weight, self.layer_norm_epsilon, 0.0).flatten(2), "silu"))
+        return self.out_proj(read)
+
+    def _read(self: Any, mixed: Tensor, z: Tensor, b: Tensor, a: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        read, state = delta_rule(*self._operands(convolve(mixed, self.conv1d.weight)[:, -z.shape[1] :], b, a), state)
+        return glu(z, rms_norm(read, self.norm.weight, self.layer_norm_epsilon, 0.0).flatten(2), "silu"), state
+
+    def _rehearse(self, job: str, work: Callable[[], Any]) -> None:
+        """Once the cache has moved on, it is too late for a kernel to fail."""
+        if (kind := (job, self.head_k_dim, self.head_v_dim)) not in _rehearsed:
+            work()
+            _rehearsed.add(kind)
 
     def _projected(self, x: Tensor) -> list[Tensor]:
         return list(apply_linears(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..step3p5_experts import Experts, Router
-from .switch import on_hopper
+from .switch import runs_triton, stepping_aside
 
-with suppress(ImportError):  # then `on_hopper` is never true
+with suppress(ImportError):  # then `runs_triton` is never true
     from .kernel_experts import sorted_experts
     from .kernel_routing import FEW, choose, few_experts, score_few
 
@@ -29,9 +29,10 @@ class _WideProduct(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
+@stepping_aside
 def fast_routing(router: Router, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor] | None:
     """As `Router.forward`."""
-    if not (on_hopper(x) and x.dtype == router.weight.dtype and len(x)):
+    if not (runs_triton(x) and x.dtype == router.weight.dtype and len(x)):
         return None
     config, few = router.config, len(x) <= FEW and not torch.is_grad_enabled()
     logits = score_few(x, router.weight) if few else _WideProduct.apply(x, router.weight)
@@ -41,11 +42,12 @@ def fast_routing(router: Router, x: Tensor, bias: Tensor | None) -> tuple[Tensor
     return router.weigh(logits, bias, chosen) if logits.requires_grad else (chosen, weights)
 
 
+@stepping_aside
 def fast_experts(experts: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
     """As `Experts.forward`. Under expert parallelism an index may name no expert."""
     autocast = hidden_states.is_cuda and torch.is_autocast_enabled("cuda")
     x = hidden_states.to(torch.get_autocast_dtype("cuda") if autocast else experts.down_proj.dtype)
-    fits = on_hopper(x) and len(x) and all(width % 8 == 0 for width in experts.down_proj.shape[1:])
+    fits = runs_triton(x) and len(x) and all(width % 8 == 0 for width in experts.down_proj.shape[1:])
     if not fits or getattr(experts, "_is_expert_parallel", False):
         return None
     kernel = few_experts if len(x) <= FEW and not torch.is_grad_enabled() else sorted_experts

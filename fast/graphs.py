@@ -1,66 +1,30 @@
-"""Decoding as replays of one CUDA graph, which spares the launches that otherwise bound it.
-
-A graph needs tensors that stay in place. So for the length of a call each attention layer of the ordinary cache is
-given room for the next tokens, and when that runs out a new graph is captured. Nothing is compiled or kept.
-"""
+"""Decoding as replays of CUDA graphs, which spare the launches that otherwise bound it. Nothing is compiled."""
 
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel
-from transformers.cache_utils import (
-    DummyLayer,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
-    StaticLayer,
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.cache_utils import DummyLayer, LinearAttentionLayer
+from transformers.generation.candidate_generator import (
+    AssistedCandidateGenerator,
+    CandidateGenerator,
+    PromptLookupCandidateGenerator,
 )
 
+from .graph_cache import ATTENTION_LAYERS, GRAPH_TOKENS, Slots
 from .switch import BACKEND, fast_paths_on
 
-GRAPH_TOKENS = 1024  # tokens for one graph
 FEWEST = 8  # new tokens that repay a capture
-ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+KEPT_BYTES, KEPT_GRAPHS = 2**30, 8  # the most that a model keeps for its next call
 PACKAGE = __name__.rpartition(".")[0].removesuffix(".fast")  # a checkpoint's copy has no folders
 _capturing = threading.Lock()
-
-
-class GraphCacheLayer(StaticLayer):
-    """A dynamic layer's `kept` keys and values, followed by empty slots. `step` counts the slots filled since."""
-
-    def __init__(self, layer: DynamicLayer, room: int, step: Tensor) -> None:
-        self.layer, self.step, self.undone, self.is_sliding = layer, step, 0, layer.is_sliding
-        self.kept, self.past = layer.keys.shape[2], layer.get_seq_length()
-        super().__init__(self.kept + room)
-        self.keys, self.values = (F.pad(x, (0, 0, 0, room)).contiguous() for x in (layer.keys, layer.values))
-        self.device, self.is_initialized, layer.keys, layer.values = self.keys.device, True, None, None
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        slot = (self.step + self.kept)[None]
-        return self.keys.index_copy_(2, slot, key_states), self.values.index_copy_(2, slot, value_states)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.max_cache_len, self.past - self.kept
-
-    def get_seq_length(self) -> Tensor:
-        return self.step + self.past
-
-    def crop(self, tokens_to_remove: int) -> None:
-        self.undone += abs(tokens_to_remove)
-
-    def vacate(self, steps: int) -> DynamicLayer:
-        """The dynamic layer, holding what it would have after these steps."""
-        layer, end = self.layer, self.kept + steps - self.undone
-        held = slice(max(0, end - layer.sliding_window + 1) if self.is_sliding else 0, end)
-        layer.keys, layer.values = self.keys[:, :, held], self.values[:, :, held]
-        if self.is_sliding:
-            layer.cumulative_length, layer.record_past = self.past + steps - self.undone, False
-        return layer
+_kept: WeakKeyDictionary[nn.Module, tuple[Any, Slots]] = WeakKeyDictionary()
 
 
 def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
@@ -94,40 +58,83 @@ def on_one_gpu(model: nn.Module) -> bool:
     return weights[0].is_cuda and all(x.device == weights[0].device and not hasattr(x, "placements") for x in weights)
 
 
+def _suits(model: PreTrainedModel) -> bool:
+    if model.training or model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
+        return False
+    backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
+    return (
+        on_one_gpu(model)
+        and backends <= {"eager", "sdpa", BACKEND}
+        and not any(map(_has_foreign_hooks, model.modules()))
+    )
+
+
+def _state_of(model: PreTrainedModel) -> Any:
+    """All that a graph takes for granted. None with modules of other libraries, such as adapters."""
+    modules = list(model.modules())
+    if not all(type(x).__module__.startswith((f"{PACKAGE}.", "transformers.", "torch.")) for x in modules):
+        return None
+    tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
+    places = [x.data_ptr() for x in tensors if x is not None]
+    return list(map(id, modules)), places, model.config.to_dict(), torch.is_autocast_enabled("cuda")
+
+
+class _Sparing:
+    """Looks up drafts, but pauses for ever longer while none is taken. Checking them costs more than a plain step."""
+
+    def __init__(self, lookup: CandidateGenerator) -> None:
+        self.lookup, self.misses, self.pause = lookup, 0, 0
+        lookup.logits_processor = None  # it would wait for the card at each draft, and the check applies them anyway
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lookup, name)
+
+    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        self.pause -= 1
+        return (input_ids, None) if self.pause >= 0 else self.lookup.get_candidates(input_ids, **kwargs)
+
+    def update_candidate_strategy(self, input_ids: Tensor, scores: Tensor, num_matches: int) -> None:
+        if self.pause < 0:
+            self.misses = 0 if num_matches else self.misses + 1
+            self.pause = min(32, 3**self.misses // 4)
+
+
 class GraphDecoder:
-    """Stands in for the model in Transformers' sampling loop, where it takes the place of a compiled step."""
+    """Stands in for the model in Transformers' decoding loops, where it takes the place of a compiled step."""
 
     def __init__(self, model: PreTrainedModel, cache: DynamicCache, new_tokens: int) -> None:
-        self.model, self.cache, self.left = model, cache, new_tokens - 1
-        self.steps = self.room = 0
+        self.model, self.cache, self.left = model, cache, new_tokens
+        self.slots: Any = None
+        self.assistant: GraphDecoder | None = None
+        self.has_prompt, self.is_eager = False, False
+        recurrent = any(type(layer) is LinearAttentionLayer for layer in cache.layers)
+        self.state = None if recurrent or not isinstance(model, nn.Module) else _state_of(model)
+        self.width = 0
+        self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
 
     @staticmethod
-    def applies(model: PreTrainedModel, config: GenerationConfig, input_ids: Tensor, kwargs: dict[str, Any]) -> bool:
+    def applies(
+        model: PreTrainedModel,
+        config: GenerationConfig,
+        input_ids: Tensor,
+        kwargs: dict[str, Any],
+        drafts: bool = False,
+    ) -> bool:
         """Whether the steps of this call are all alike, and run no Python that the user counts on."""
         cache: DynamicCache = kwargs.get("cache")
-        positions = kwargs.get("position_ids")
-        kinds = (*ATTENTION_LAYERS, LinearAttentionLayer, DummyLayer)
-        off = config.disable_compile or config.is_assistant or config.output_attentions or config.output_hidden_states
-        if off or not fast_paths_on() or config.max_length - input_ids.shape[1] < FEWEST or positions is None:
+        kinds = (*ATTENTION_LAYERS, DummyLayer, *[LinearAttentionLayer] * (not drafts))  # a graph cannot roll that back
+        off = (
+            config.disable_compile
+            or config.output_attentions
+            or config.output_hidden_states
+            or kwargs.get("synced_gpus")
+        )
+        if off or not fast_paths_on() or kwargs.get("position_ids") is None or type(cache) is not DynamicCache:
             return False
-        if (
-            kwargs.get("synced_gpus")
-            or model.is_distributed_loading_by_transformers
-            or getattr(model, "is_quantized", 0)
-        ):
+        alone = not config.is_assistant and not any(getattr(layer, "record_past", False) for layer in cache.layers)
+        if not (drafts or alone) or (config.max_length - input_ids.shape[1] < FEWEST and not config.is_assistant):
             return False
-        if (
-            type(cache) is not DynamicCache
-            or cache.offloading
-            or not all(type(layer) in kinds for layer in cache.layers)
-        ):
-            return False
-        if any(getattr(layer, "record_past", False) for layer in cache.layers) or not on_one_gpu(model):
-            return False
-        stacks = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-        backends = {stack.config._attn_implementation for stack in stacks}
-        plain = backends <= {"eager", "sdpa", BACKEND} and not model.training
-        return plain and not any(map(_has_foreign_hooks, model.modules()))
+        return not cache.offloading and all(type(layer) in kinds for layer in cache.layers) and _suits(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -136,57 +143,122 @@ class GraphDecoder:
         """Graphs are captured as the steps come."""
 
     def __exit__(self, *error: object) -> None:
-        """Leave the cache as it would be without graphs."""
-        self._vacate()
+        if self.assistant is not None:
+            self.assistant.__exit__()
+        if self.slots is not None:
+            self.slots.vacate()
+            size = sum(2 * layer.keys.nbytes for layer in self.slots.layers.values())
+            if self.state and not self.slots.origin and size <= KEPT_BYTES and len(self.slots.steps) <= KEPT_GRAPHS:
+                _kept[self.model] = self.state, self.slots
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         return True
 
     def get_compiled_call(self, *args: Any) -> Callable:
-        """The function for each step after the prompt."""
-        return self._step
+        """The function for each step."""
+        return self
+
+    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        is_later_round, self.has_prompt = self.has_prompt, True  # of an assistant
+        return (
+            GenerationMixin._prefill(self, *args, **kwargs) if is_later_round else self.model._prefill(*args, **kwargs)
+        )
+
+    def _get_candidate_generator(self, **kwargs: Any) -> Any:
+        drafter = self.model._get_candidate_generator(**kwargs)
+        wanted = drafter.model_kwargs_overrides if getattr(drafter, "requires_model_outputs", False) else {}
+        self.width = getattr(drafter, "num_drafting_tokens", 0) + 1
+        self.is_eager = bool(wanted.keys() - {"output_final_stream"})
+        if hasattr(drafter, "depths"):  # Step-3.5's draft layers
+            drafter.depths = [GraphDecoder(depth, depth.cache, self.left) for depth in drafter.depths]
+        if type(drafter) is AssistedCandidateGenerator:
+            stock = drafter._generate_candidates
+            drafter._generate_candidates = lambda arguments: stock(arguments | {"custom_generate": self._assist})
+        return _Sparing(drafter) if type(drafter) is PromptLookupCandidateGenerator else drafter
+
+    def _assist(self, model: PreTrainedModel, input_ids: Tensor, **kwargs: Any) -> Any:
+        """One round of an assistant model, which gets graphs of its own."""
+        fresh = self.assistant is None and not kwargs["cache"].get_seq_length()
+        if fresh and self.applies(model, kwargs["generation_config"], input_ids, kwargs, drafts=True):
+            self.assistant = GraphDecoder(model, kwargs["cache"], self.left)
+        return GenerationMixin._sample(self.assistant or model, input_ids, **kwargs)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Without the cache, for which a stock host would expand the mask in every step."""
+        """After the prompt without the cache, for which a stock model would expand the mask in every step."""
+        if self.is_eager or not self.has_prompt:
+            return self.model.prepare_inputs_for_generation(*args, **kwargs)
         return self.model.prepare_inputs_for_generation(*args, **kwargs | {"cache": None}) | {"cache": self.cache}
 
-    def _vacate(self) -> None:
-        for index, layer in enumerate(self.cache.layers):
-            self.cache.layers[index] = layer.vacate(self.steps) if isinstance(layer, GraphCacheLayer) else layer
-        self.steps = self.room = 0
-        vars(self).pop("run", None)  # and with it the graph's memory
+    def __call__(self, **inputs: Any) -> Any:
+        if self.is_eager or not self.has_prompt:
+            self.has_prompt = True
+            return self.model(**inputs)
+        mask, _ = inputs.pop("attention_mask", None), inputs.pop("cache")
+        tokens = width = inputs["input_ids"].shape[1]
+        if 1 < tokens < self.width:  # fewer drafts than usual are padded, so that one graph serves them all
+            width = max(tokens, min(self.width, self.limit - self.cache.get_seq_length()))
+            inputs |= {"logits_to_keep": width} if "logits_to_keep" in inputs else {}
+            inputs |= {
+                name: _padded(inputs[name], width, name == "position_ids") for name in ("input_ids", "position_ids")
+            }
+        if self.slots is None or self.slots.filled + width > self.slots.span:
+            self._make_room(inputs["input_ids"], mask, width)
+        kind, fields = self._step(inputs)
+        self.slots.filled += width
+        self.slots.move(tokens - width)
+        self.left -= 1
+        return kind(
+            **{name: x if tokens == 1 and name == "logits" else x[:, :tokens].clone() for name, x in fields.items()},
+            cache=self.cache,
+        )
 
-    def _make_room(self, inputs: dict[str, Any]) -> None:
-        self._vacate()
-        ids = inputs["input_ids"]
-        self.past = int(self.cache.get_seq_length())
-        self.room = max(1, min(GRAPH_TOKENS, self.left))
-        self.step, self.left = torch.zeros((), dtype=torch.long, device=ids.device), self.left - self.room
-        for index, layer in enumerate(self.cache.layers):
-            if type(layer) in ATTENTION_LAYERS and layer.is_initialized:
-                self.cache.layers[index] = GraphCacheLayer(layer, self.room, self.step)
-        self.inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        mask = inputs.get("attention_mask")
-        mask = ids.new_ones(len(ids), self.past) if mask is None else mask[:, :-1]
-        self.inputs["attention_mask"], self.run = F.pad(mask.bool(), (0, self.room)), self._run
+    def _make_room(self, ids: Tensor, mask: Tensor | None, width: int) -> None:
+        if self.slots is not None:
+            self.slots.vacate()
+            self.slots = None  # and with it the graphs' memory
+        past, slots = int(self.cache.get_seq_length()), Slots(self.cache, max(width, min(self.left, GRAPH_TOKENS)))
+        state, kept = _kept.pop(self.model, (None, slots))
+        slots = kept if self.state and state == self.state and kept.shape == slots.shape else slots
+        slots.take(self.cache, ids.new_ones(len(ids), past) if mask is None else mask[:, :past])
+        self.slots = slots
 
-    def _run(self) -> Any:
-        self.inputs["attention_mask"].index_fill_(1, (self.step + self.past)[None], True)
-        output = self.model(**self.inputs)
-        self.step += 1
-        return output
-
-    def _step(self, **inputs: Any) -> Any:
-        if self.steps == self.room:
-            self._make_room(inputs)
+    def _step(self, inputs: dict[str, Any]) -> Any:
+        """A kind of step runs plainly the first time, which warms up whatever is lazy, and then as a graph."""
+        kind = repr([(name, x.shape if isinstance(x, Tensor) else _baked(x)) for name, x in inputs.items()])
+        if kind not in self.slots.steps:
+            placed = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+            self.slots.steps[kind] = placed, None
+            return self._run(placed)
+        placed, replay = self.slots.steps[kind]
         for name, value in inputs.items():
-            if isinstance(value, Tensor) and name != "attention_mask":
-                self.inputs[name].copy_(value)
-        if self.steps == 1 and self.room > 2:  # the step before has warmed up whatever is lazy
+            if isinstance(value, Tensor):
+                placed[name].copy_(value)
+        if replay is None:
             try:
-                self.run = capture(self._run, self.step.device)
+                replay = capture(partial(self._run, placed), self.slots.step.device)
             except RuntimeError as error:
                 warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=2)
-        output = self.run()
-        self.steps += 1
-        return output
+                replay, self.state = partial(self._run, placed), None
+            self.slots.steps[kind] = placed, replay
+        return replay()
+
+    def _run(self, inputs: dict[str, Any]) -> tuple[type, dict[str, Tensor]]:
+        self.slots.in_step = True
+        try:
+            output = self.model(**inputs, attention_mask=self.slots.mask, cache=self.slots.cache)
+        finally:
+            self.slots.in_step = False
+        self.slots.step += inputs["input_ids"].shape[1]
+        return type(output), {name: output[name] for name in ("logits", "final_stream") if name in output}
+
+
+def _padded(x: Tensor, width: int, counts_on: bool) -> Tensor:
+    more = torch.arange(1, width - x.shape[-1] + 1, device=x.device) * counts_on
+    return torch.cat([x, x[..., -1:] + more], dim=-1)
+
+
+def _baked(value: Any) -> Any:
+    """A graph reads the tensors within an argument, such as gates by name, where they lie."""
+    return (
+        {key: id(x) if isinstance(x, Tensor) else x for key, x in value.items()} if isinstance(value, dict) else value
+    )

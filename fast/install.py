@@ -8,11 +8,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..base_parts import find
-from .sdpa import prefer_backend
-from .switch import BACKEND, card_for, fast_paths_on, may_run_triton, on_hopper
+from .switch import BACKEND, card_for, fast_paths_on, may_run_triton, runs_triton
 
 with suppress(ImportError):  # then `may_run_triton` is never true
     from .modules import REPLACEMENTS
+
+BY_PART = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention"}  # a checkpoint has these only if it needs them
 
 
 class FastPath(NamedTuple):
@@ -25,10 +26,11 @@ class FastPath(NamedTuple):
 
 def install_fast_paths(model: PreTrainedModel) -> None:
     """Hand our own layers their kernels, move stacks to our attention backend, and replace what can be replaced."""
+    prefer_backend = find("prefer_backend")
     for module in model.modules():
         for attribute, part in getattr(type(module), "fast_parts", {}).items():
             setattr(module, attribute, find(part))
-        if isinstance(module, PreTrainedModel) and not getattr(model, "chose_attention", True):
+        if isinstance(module, PreTrainedModel) and prefer_backend and not getattr(model, "chose_attention", True):
             prefer_backend(module.config)
     if may_run_triton():
         replace_modules(model)
@@ -41,7 +43,7 @@ def replace_modules(model: nn.Module, whole: frozenset[str] = frozenset()) -> No
         replace_modules(module, whole)
         if hasattr(module, "is_replacement") or type(module).__name__ in whole:
             continue
-        kinds = [find("FastDeltaNet")] if hasattr(module, "in_proj_qkv") else REPLACEMENTS
+        kinds = [find(x) for part, x in BY_PART.items() if hasattr(module, part)] or REPLACEMENTS
         if (kind := next((x for x in kinds if x and x.suits(module)), None)) and (fast := kind.proven(module)):
             setattr(model, name, fast)
 
@@ -49,10 +51,10 @@ def replace_modules(model: nn.Module, whole: frozenset[str] = frozenset()) -> No
 def list_fast_paths(model: PreTrainedModel) -> list[FastPath]:
     """What `install_fast_paths` did."""
     weight, found = model.get_input_embeddings().weight, defaultdict(list)
-    usual = {"graph_decoder": weight.is_cuda and fast_paths_on(), "kernel": on_hopper(weight)}
+    usual = {"graph_decoder": weight.is_cuda and fast_paths_on(), "kernel": runs_triton(weight)}
     for path, module in model.named_modules():
         if hasattr(module, "is_replacement"):
-            found[type(module).__bases__[0].__name__, on_hopper(weight)].append(path)
+            found[type(module).__bases__[0].__name__, runs_triton(weight)].append(path)
         for attribute, part in getattr(type(module), "fast_parts", {}).items():
             found[part, usual.get(attribute, card_for(weight) >= 8)].append(path)
         if isinstance(module, PreTrainedModel) and module.config._attn_implementation == BACKEND:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernel_launch import launch, tl, triton
+from .kernel_launch import launch, rehearsed, tl, triton
 from .kernel_rows import activate, rms_norm
 
 CHUNK = 64
@@ -71,6 +71,7 @@ class _Convolve(torch.autograd.Function):
         return _convolved("reversed", grad, weight), weight_grad
 
 
+@rehearsed
 def convolve(x: Tensor, weight: Tensor) -> Tensor:
     """SiLU of a causal convolution of each channel of [B, tokens, channels] by its own [1, taps]."""
     return _Convolve.apply(x.contiguous(), weight)
@@ -192,6 +193,7 @@ class _DeltaRule(torch.autograd.Function):
         return d_query, d_key, residual.mul_(beta), d_faded[..., 0], d_beta[..., 0], None, None
 
 
+@rehearsed
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernel_launch import Tiled, launch, opaque, tl, triton
+from .kernel_launch import Tiled, launch, opaque, rehearsed, tl, triton
+from .switch import card_for
 
-ROWS, COLUMNS, STEP = 128, 256, 64  # the tile of a product, and its step along the summed axis
-TILE = {"ROWS": ROWS, "COLUMNS": COLUMNS, "STEP": STEP, "num_warps": 8, "num_stages": 3}
+ROWS = 128
+# The tile of a product, and its step along the summed axis. The small one fits in 99 KiB of shared memory.
+TILE = {"ROWS": ROWS, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 3}
+SMALL_TILE = {"ROWS": ROWS, "COLUMNS": 128, "STEP": 32, "num_warps": 8, "num_stages": 3}
 SPAN = 2048  # the part of a row that one program copies or sums
 
 
@@ -135,11 +138,13 @@ def _sort(chosen: Tensor, weights: Tensor, experts: int) -> list[Tensor]:
 class _Rows:
     """The operations on sorted rows, given the tensors of `_sort`."""
 
-    def __init__(self, order: list[Tensor], limit: float) -> None:
+    def __init__(self, order: list[Tensor], limit: float, x: Tensor) -> None:
+        self.tile = SMALL_TILE if card_for(x) == 8 else TILE
+        self.columns, self.step = self.tile["COLUMNS"], self.tile["STEP"]
         self.row_of, self.weights, self.expert_of, self.starts, self.counts = order
         self.limit, self.used = limit or float("inf"), self.starts[-1:]
-        self.rows = self.weights.shape
-        self.experts = self.counts.shape
+        self.rows = len(self.weights)
+        self.experts = len(self.counts)
         self.tokens, self.choices = self.row_of.shape
 
     def spread(self, x: Tensor) -> Tensor:
@@ -160,7 +165,7 @@ class _Rows:
         self, job: str, x: Tensor, matrix: Tiled, across: int, *results: Tiled, weight_grads: Any = None
     ) -> None:
         programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-        tensors = Tiled(x, [ROWS, STEP]), matrix, self.expert_of, self.used, *(*results, None, None, None)[:4]
+        tensors = Tiled(x, [ROWS, self.step]), matrix, self.expert_of, self.used, *(*results, None, None, None)[:4]
         launch(
             _product_kernel,
             (programs,),
@@ -171,44 +176,52 @@ class _Rows:
             job,
             x.shape[1],
             across,
-            **TILE,
+            **self.tile,
         )
 
     def up(self, x: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         """Gate and up [R, 2 I], and the weighted activation [R, I]."""
-        width, half = gate_up.shape[1] // 2, COLUMNS // 2
+        width, half = gate_up.shape[1] // 2, self.columns // 2
         inner, activation = x.new_empty(self.rows, 2 * width), x.new_empty(self.rows, width)
         results = (Tiled(tensor, [ROWS, half]) for tensor in (activation, *inner.chunk(2, dim=1)))
-        self._product("up", x, Tiled(gate_up.view(-1, width, x.shape[1]), [2, half, STEP]), -(-width // half), *results)
+        self._product(
+            "up", x, Tiled(gate_up.view(-1, width, x.shape[1]), [2, half, self.step]), -(-width // half), *results
+        )
         return inner, activation
 
     def down_backward(self, grad: Tensor, down: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `inner`, and of the routing weights [T, K]."""
-        inner_grad, across = torch.empty_like(inner), -(-down.shape[2] // COLUMNS)
+        inner_grad, across = torch.empty_like(inner), -(-down.shape[2] // self.columns)
         (gate_grad, up_grad), shares = inner_grad.chunk(2, dim=1), self.weights.new_zeros(self.rows, across)
-        results = (Tiled(tensor, [ROWS, COLUMNS // 4]) for tensor in (gate_grad, *inner.chunk(2, dim=1), up_grad))
-        self._product("down backward", grad, Tiled(down, [1, STEP, COLUMNS]), across, *results, weight_grads=shares)
+        results = (Tiled(tensor, [ROWS, self.columns // 4]) for tensor in (gate_grad, *inner.chunk(2, dim=1), up_grad))
+        self._product(
+            "down backward", grad, Tiled(down, [1, self.step, self.columns]), across, *results, weight_grads=shares
+        )
         return inner_grad, shares.sum(1)[self.row_of]
 
     def to_tokens(self, job: str, x: Tensor, matrix: Tensor) -> Tensor:
         """The `down` or the `up backward` product, collected to [T, D]."""
-        width, block = (matrix.shape[1], [1, COLUMNS, STEP]) if job == "down" else (matrix.shape[2], [1, STEP, COLUMNS])
+        width, block = (
+            (matrix.shape[1], [1, self.columns, self.step])
+            if job == "down"
+            else (matrix.shape[2], [1, self.step, self.columns])
+        )
         out = x.new_empty(self.rows, width)
-        self._product(job, x, Tiled(matrix, block), -(-width // COLUMNS), Tiled(out, [ROWS, COLUMNS]))
+        self._product(job, x, Tiled(matrix, block), -(-width // self.columns), Tiled(out, [ROWS, self.columns]))
         return self.collect(out)
 
     def matrix_grad(self, grad: Tensor, x: Tensor) -> Tensor:
         """For each expert, its rows of `grad`, transposed, times its rows of `x`."""
         out = x.new_empty(self.experts, grad.shape[1], x.shape[1])
-        tiled = Tiled(grad, [STEP, ROWS]), Tiled(x, [STEP, COLUMNS]), Tiled(out, [1, ROWS, COLUMNS])
+        tiled = Tiled(grad, [self.step, ROWS]), Tiled(x, [self.step, self.columns]), Tiled(out, [1, ROWS, self.columns])
         grid = -(-grad.shape[1] // ROWS), self.experts
-        launch(_matrix_grad_kernel, grid, *tiled, self.starts, self.counts, x.shape[1], **TILE)
+        launch(_matrix_grad_kernel, grid, *tiled, self.starts, self.counts, x.shape[1], **self.tile)
         return out
 
 
 @opaque
 def _forward(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float) -> list[Tensor]:
-    rows = _Rows(order := _sort(chosen, weights, down.shape[0]), limit)
+    rows = _Rows(order := _sort(chosen, weights, down.shape[0]), limit, x)
     inner, activation = rows.up(x := rows.spread(x), gate_up)
     return [rows.to_tokens("down", activation, down), *order, inner, activation, x]
 
@@ -216,7 +229,7 @@ def _forward(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: 
 @opaque
 def _backward(grad: Tensor, saved: list[Tensor], limit: float) -> list[Tensor]:
     """Takes tensors off `saved` as it goes, and makes the smaller matrix gradient last. Both lower the peak."""
-    gate_up, down, rows = saved[0], saved[1], _Rows(saved[2:7], limit)
+    gate_up, down, rows = saved[0], saved[1], _Rows(saved[2:7], limit, grad)
     inner_grad, weights_grad = rows.down_backward(grad := rows.spread(grad), down, saved.pop(7))
     grads = [rows.to_tokens("up backward", inner_grad, gate_up), weights_grad]
     if len(saved) > 7:
@@ -245,6 +258,7 @@ class _Experts(torch.autograd.Function):
         return *grads, *[None] * (6 - len(grads))
 
 
+@rehearsed
 def sorted_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float) -> Tensor:
     """For each token of [T, D], the sum over its `chosen` experts, by `weights`. Both of those are [T, K]."""
     return _Experts.apply(x, weights.float(), gate_up.contiguous(), down.contiguous(), chosen.contiguous(), limit)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .kernel_launch import launch, tl, triton
+from .kernel_launch import await_inputs, early, launch, rehearsed, tl, triton
 
 BLOCK = 2048  # values for one program
 
@@ -14,8 +14,9 @@ BLOCK = 2048  # values for one program
 @triton.jit(do_not_specialize=["rows"])
 def _norm_kernel(
     x, weight, bias, grad, out, scales, rows, eps,
-    WIDTH: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    WIDTH: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)
     at, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
     values = tl.load(x + at, inside, 0).to(tl.float32)
@@ -96,7 +97,9 @@ def _norm(
     rows, span = x.numel() // width, triton.next_power_of_2(width)
     together, warps = max(1, BLOCK // span), 4 if span <= BLOCK else 8
     sizes = rows, eps, width, offset, together, span
-    launch(_norm_kernel, (-(-rows // together),), x, weight, bias, grad, out, scales, *sizes, num_warps=warps)
+    launch(
+        _norm_kernel, (-(-rows // together),), x, weight, bias, grad, out, scales, *sizes, num_warps=warps, **early(x)
+    )
     return out
 
 
@@ -117,6 +120,7 @@ class _Norm(torch.autograd.Function):
         return x_grad, weight_grad, None, None
 
 
+@rehearsed
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     """RMS norm over the last axis, times `offset + weight`."""
     return _Norm.apply(x.contiguous(), weight, eps, offset)
@@ -149,6 +153,7 @@ class _Glu(torch.autograd.Function):
         return *grads, None, None
 
 
+@rehearsed
 def glu(gate: Tensor, up: Tensor, kind: str, limit: float = 0.0) -> Tensor:
     """The activated gate times `up`, each clamped by `limit` as Step-3.5 does. `kind` is "silu" or "gelu"."""
     return _Glu.apply(gate.contiguous(), up.contiguous(), kind, float(limit))
@@ -168,6 +173,7 @@ class _Rotate(torch.autograd.Function):
         return _Rotate.apply(grad, *ctx.rest), None, None, None
 
 
+@rehearsed
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates the first dimensions of [tokens, heads, size] by tables [tokens, those] whose two halves are alike."""
     return _Rotate.apply(x, cos.contiguous(), sin.contiguous(), 1)

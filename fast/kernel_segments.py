@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Attention over segments of any lengths, in Triton: the fast twin of `base_attention.attend_by_segment`.
+"""Attention over segments of any lengths, in Triton: the fast twin of `base_masks.attend_by_segment`.
 
 Tiles start where their segment does, so that only the tiles on the diagonal need a mask. The backward pass has a
 kernel for the queries and one for the keys, and uses no atomics. Scores and log-sum-exps are in base 2.
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base_attention import Segments
-from .kernel_launch import Tiled, launch, tl, triton
+from ..base_masks import Segments
+from .kernel_launch import Tiled, launch, rehearsed, tl, triton
 
 # A program owns a TILE of rows, and walks over the other side a STEP at a time.
 FORWARD = {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 3}
@@ -199,6 +199,7 @@ def tiles_apply(query: Tensor, key: Tensor) -> bool:
     return query.shape[-1] in (64, 128) and (len(query) == len(key) or not torch.is_grad_enabled())
 
 
+@rehearsed
 def attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: float) -> Tensor:
     """Attention on [tokens, heads, head size]."""
     return _Attention.apply(query, key, value, tiles, scale)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base_attention import LazyMask, Segments, attend_by_segment
-from .switch import flash_applies, on_hopper
+from ..base_masks import LazyMask, Segments, attend_by_segment
+from .switch import flash_applies, on_hopper, stepping_aside
 
 with suppress(ImportError):  # then `on_hopper` is never true
     from .kernel_segments import attend_in_tiles, tiles_apply, tiles_of
@@ -28,6 +28,7 @@ def attend_by_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
 class FastMask(LazyMask):
     """Our Triton kernels on Hopper, and PyTorch's variable-length kernel from Ampere on."""
 
+    @stepping_aside
     def attend_in_place(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor | None:
         if not (on_hopper(q) and tiles_apply(q, k)):
             return None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .kernel_decode import project
-from .switch import on_hopper
+from .switch import runs_triton, stepping_aside
 
 NARROW = 8  # the width of the stream in a proof
 LEAVING = ("o_proj", "out_proj", "down_proj")
@@ -23,7 +23,7 @@ TOLERANCE = 5e-5  # of each token's norm. The two forms of GELU lie four times a
 
 def takes(x: object) -> bool:
     """Whether the kernels take `x`. A compiled graph fuses for itself, and a tensor subclass is sharded or fake."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and on_hopper(x) and x.numel() > 0
+    return not torch.compiler.is_compiling() and type(x) is Tensor and runs_triton(x) and x.numel() > 0
 
 
 def is_bare(module: nn.Module, x: Tensor) -> bool:
@@ -35,7 +35,7 @@ def is_bare(module: nn.Module, x: Tensor) -> bool:
 
 def reads_weights(x: Tensor, *linears: Any) -> bool:
     """Whether one token can go through these layers' weights directly. Adapters and quantisers change the class."""
-    return (x.numel() == x.shape[-1] and not torch.is_grad_enabled()) and all(
+    return (x.numel() == x.shape[-1] and not torch.is_grad_enabled() and takes(x)) and all(
         type(linear) is nn.Linear
         and linear.bias is None
         and linear.weight.dtype == x.dtype
@@ -50,6 +50,7 @@ def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(device) for _ in range(4)]
 
 
+@stepping_aside
 def apply_linears(x: Tensor, *linears: Any) -> Sequence[Tensor]:
     """Each of these layers on `x`."""
     if reads_weights(x, *linears):

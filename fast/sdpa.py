@@ -12,15 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..base_attention import SHORT, LazyMask
+from ..base_masks import SHORT, LazyMask
 from .masks import FastMask
-from .switch import BACKEND, fast_paths_on
+from .switch import BACKEND, FAMILIES, fast_paths_on
 
-# These hand their masks to attention unread.
-FAMILIES = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_omni_moe_text"),
-    *("gemma3_text", "gemma4_text", "muse_glimmer_text", "muse_spark_text", "step3p5"),
-)
 SCORES = 2**28  # how many a block of `_InBlocks` holds
 
 

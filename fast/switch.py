@@ -2,6 +2,9 @@
 
 import os
 import zlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +16,13 @@ except ImportError:
 
 # Transformers keeps attention backends in one registry, so each checkpoint's copy of this code needs its own name.
 BACKEND = f"oblivion_sdpa_{zlib.crc32(__name__.encode()):x}"
+# Those that can take it, since they hand their masks to attention unread.
+FAMILIES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_omni_moe_text"),
+    *("gemma3_text", "gemma4_text", "muse_glimmer_text", "muse_spark_text", "step3p5"),
+)
 _GENERATIONS: dict[int, int] = {}
+HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # not in the builds for Windows
 
 
 @torch.compiler.assume_constant_result
@@ -40,12 +49,36 @@ def may_run_triton() -> bool:
     return triton is not None and (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET") == "1")
 
 
+def runs_triton(x: Tensor) -> bool:
+    """Whether our Triton kernels take `x`: on Ampere, Ada or Hopper, until one of them has failed."""
+    return triton is not None and card_for(x) in (8, 9) and not KernelError.seen
+
+
 def on_hopper(x: Tensor) -> bool:
-    """Whether our Triton kernels take `x`. Their tiles are tuned to the H100 and H200, and fit no older card."""
-    return triton is not None and card_for(x) == 9
+    """Whether they may take it with Hopper's large tiles."""
+    return runs_triton(x) and card_for(x) == 9
+
+
+class KernelError(RuntimeError):
+    """A kernel did not compile or launch."""
+
+    seen = False
+
+
+def stepping_aside(function: Callable) -> Callable:
+    """For a function that chooses between kernels and the plain path. Asked again after a failure, it goes plainly."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except KernelError:
+            return function(*args, **kwargs)
+
+    return call
 
 
 def flash_applies(query: Tensor) -> bool:
     """Whether PyTorch's own variable-length attention takes this query."""
     fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return card_for(query) >= 8 and fits and torch.backends.cuda.flash_sdp_enabled()
+    return card_for(query) >= 8 and fits and HAS_FLASH and torch.backends.cuda.flash_sdp_enabled()

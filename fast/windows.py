@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..omni_windows import Rotary, Windows
-from .switch import flash_applies, on_hopper
+from .switch import flash_applies, on_hopper, stepping_aside
 
 with suppress(ImportError):  # then `on_hopper` is never true
     from .kernel_rows import rotate
@@ -26,6 +26,7 @@ class FastWindows(Windows):
     def bounds(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
 
+    @stepping_aside
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None = None) -> Tensor:
         fast = on_hopper(query) and not torch.compiler.is_compiling()
         if rotary is not None:

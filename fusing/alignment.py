@@ -3,6 +3,7 @@
 Wherever one of the host's tokens ends on the same character as one of the donor's, the two have read the same prefix.
 """
 
+import itertools
 import random
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
@@ -17,7 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..base_errors import InputError
 from ..base_families import find_layers
 from ..checkpoints.source import Source
-from ..data.documents import Document, as_text
+from ..data.forms import Document
 from ..oblivion_block import stream_of
 from ..utils.models import context_length, input_device
 
@@ -58,9 +59,16 @@ def align_texts(host: Source, donor: Source, documents: list[Document], tokens: 
 
 
 def _pieces(documents: list[Document]) -> Iterator[str]:
-    starts = [(text, at) for text in map(as_text, documents) for at in range(0, len(text), TEXT_CHARACTERS)]
+    starts = [(text, at) for text in (x.words for x in documents) for at in range(0, len(text), TEXT_CHARACTERS)]
     random.Random(0).shuffle(starts)
     return (text[at : at + TEXT_CHARACTERS] for text, at in starts)
+
+
+def shared_targets(aligned: AlignedText) -> tuple[list[int], list[int]]:
+    """The positions, in each vocabulary, after which both go on with the same token."""
+    pairs = list(zip(aligned.host_at, aligned.donor_at, strict=True))
+    both = [(a, b) for (a, b), following in itertools.pairwise(pairs) if following == (a + 1, b + 1)]
+    return [a for a, _ in both], [b for _, b in both]
 
 
 def run(model: PreTrainedModel, ids: list[int]) -> Tensor:

@@ -14,12 +14,13 @@ from ..base_families import language_model_class
 from ..checkpoints.loading import on_meta
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source, processor_class
-from ..checkpoints.writer import ShardWriter, layout_of, save_config
+from ..checkpoints.writer import ShardWriter, copy_calibration, layout_of, save_config
 from ..configuration_muse_spark import MuseSparkOmniConfig
 from ..configuration_oblivion import OblivionConfig
 from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..utils.console import progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
+from ..utils.models import seams_of
 from .miniature import adopt_weight, initialise_rest
 from .selfcheck import check_text_model
 
@@ -94,6 +95,10 @@ def attach(
     layout, host = layout_of(new), "host." * is_fusion
     require_space(out, sum(x.nbytes for x in layout.values()))
 
+    if any(seam.is_whole and seam.after_layer is not None for seam in seams_of(config)):
+        raise InputError(
+            "A whole donor that writes needs a stitch for media. Attach towers to the host, and fuse that."
+        )
     names = {name: _new_name(reader.model.host if is_fusion else reader.model, name, host) for name in reader.stored()}
     reader.shards(names)
     with new_folder(out) as folder, progress("Writing weights", len(names)) as advance:
@@ -106,6 +111,7 @@ def attach(
         writer.finish()
         source.save_companions(folder)
         processor.save_pretrained(folder)
+        copy_calibration(source, folder)
         save_config(new, folder)
     return out
 

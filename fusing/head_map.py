@@ -10,23 +10,19 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from ..base_chat import encode_text
 from ..oblivion_seam import rms_norm
 from .alignment import AlignedText, run, streams
 from .ridge import Ridge
+from .vocabulary import Vocabulary
 
 PENALTY = 0.3
 ROWS = 8192  # of the heads, at a time
 
 
-def _spellings(tokenizer: PreTrainedTokenizerBase, count: int) -> dict[str, int]:
-    # After another token, since some decoders drop a text's leading space.
-    lead, ids = encode_text(tokenizer, "a"), range(min(count, len(tokenizer)))
-    texts = tokenizer.decode([[*lead, id] for id in ids], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    spelt = (text.removeprefix(tokenizer.decode(lead)) for text in texts)
-    return {text: id for id, text in zip(ids, spelt, strict=True) if text and "\ufffd" not in text}
+def _is_text(spelling: bytes) -> bool:
+    return "\ufffd" not in spelling.decode(errors="replace")
 
 
 def _final_gains(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
@@ -54,8 +50,10 @@ def solve_head_map(models: tuple[Any, Any], tokenizers: tuple[Any, Any], texts: 
     longest = max(texts, key=lambda aligned: len(aligned.host_ids))
     gains = [_final_gains(*pair) for pair in zip(models, (longest.host_ids, longest.donor_ids), strict=True)]
     sizes = [len(model.get_output_embeddings().weight) for model in models]
-    host_ids, donor_ids = (_spellings(*pair) for pair in zip(tokenizers, sizes, strict=True))
-    shared = torch.tensor([(id, donor_ids[text]) for text, id in host_ids.items() if text in donor_ids])
+    host_ids, donor_ids = (Vocabulary(*pair).id_of for pair in zip(tokenizers, sizes, strict=True))
+    shared = torch.tensor(
+        [(id, donor_ids[text]) for text, id in host_ids.items() if text in donor_ids and _is_text(text)]
+    )
     host_gains, donor_gains = gains
     if host_gains is None or donor_gains is None or not host_gains.any() or len(shared) < len(host_gains):
         return None

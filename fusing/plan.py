@@ -1,9 +1,12 @@
 """From a recipe to the config of its fusion, reading nothing but the parents' configs."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel
 
 from ..base_errors import InputError, blaming
-from ..base_families import language_model_class
+from ..base_families import find_layers, language_model_class
 from ..checkpoints.source import Source
 from ..configuration_oblivion import OblivionConfig
 from .recipe import Recipe
@@ -18,8 +21,9 @@ class Plan:
     donors: dict[str, Source]
 
 
-def _parent(name: str, revision: str | None) -> Source:
-    source = Source(name, revision)
+def _parent(given: Any, revision: str | None, device: str | None) -> Source:
+    source = given if isinstance(given, Source) else Source(given, revision, device=device)
+    name = source.name
     if source.config.model_type == OblivionConfig.model_type:
         raise InputError(f"{name} is itself a fusion. List all the seams in one recipe instead.")
     if source.fields.get("quantization_config"):
@@ -29,12 +33,12 @@ def _parent(name: str, revision: str | None) -> Source:
     return source
 
 
-def plan_fusion(recipe: Recipe) -> Plan:
+def plan_fusion(recipe: Recipe, device: str | None = None) -> Plan:
     """Find the parents, and check the recipe against them."""
-    host = _parent(recipe.host, recipe.revision)
-    donors = {seam.name: _parent(seam.donor, seam.revision) for seam in recipe.seams}
+    host = _parent(recipe.host, recipe.revision, device)
+    donors = {seam.name: _parent(seam.donor, seam.revision, device) for seam in recipe.seams}
     seams = [
-        vars(seam) | {"donor_config": donor.config, "donor": donor.credit, "revision": donor.revision}
+        seam.settings() | {"donor_config": donor.config, "donor": donor.credit, "revision": donor.revision}
         for seam, donor in zip(recipe.seams, donors.values(), strict=True)
     ]
     try:
@@ -49,3 +53,8 @@ def plan_fusion(recipe: Recipe) -> Plan:
     except ValueError as error:
         raise InputError(str(error)) from None
     return Plan(config, host, donors)
+
+
+def stack_prefix(donor: PreTrainedModel, block: PreTrainedModel) -> str:
+    """What a donor's names for its tensors have before those of a block that is made from it."""
+    return find_layers(donor)[0].removesuffix(find_layers(block)[0])

@@ -1,18 +1,29 @@
 """The recipe file, checked before anything is downloaded or imported."""
 
+import os
+from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
 from ..base_errors import InputError, brief
 from ..utils.files import PathLike, read_text
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 10
+BLANKS = ("", "null", "~")
+MERGEKIT = {"merge_method", "slices", "models", "base_model"}
 KINDS = {"str": "text", "int": "a whole number", "flo": "a number", "boo": "true or false", "lis": "a list"}
+
+
+def _parent(given: Any, as_text: Callable[[Any], str]) -> Any:
+    return as_text(given) if isinstance(given, str | int | list | dict) else given
+
+
+Parent = Annotated[str, WrapValidator(_parent)]  # from Python, a loaded model will do too
 
 
 class _Section(BaseModel):
@@ -23,7 +34,11 @@ class _Section(BaseModel):
     def _without_blanks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {key: x for key, x in given.items() if x not in (None, "", "null", "~") or key not in cls.model_fields}
+        kept = {
+            key: x
+            for key, x in given.items()
+            if not (x is None or (isinstance(x, str) and x in BLANKS)) or key not in cls.model_fields
+        }
         return {key: str(x) if isinstance(x, Path) else x for key, x in kept.items()}
 
 
@@ -31,20 +46,29 @@ class SeamRecipe(_Section):
     """One entry of `seams`. `SeamConfig` explains the fields."""
 
     name: str
-    donor: str
-    first_layer: int
-    last_layer: int
-    after_layer: int
+    donor: Parent
+    first_layer: int | None = None
+    last_layer: int | None = None
+    after_layer: int | None = None
+    reads: Literal["stream", "tokens"] | None = None
+    votes: bool | None = None
+    stitch_width: int = 0
+    learned_gate: bool = False
     revision: str | None = None
     gate: float = 1.0
     max_relative_rms: float = 1.0
     bypass: bool = False
+    weights: str | None = None  # a file of trained tensors, from `oblivion extract`
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that `SeamConfig` takes."""
+        return {name: x for name, x in vars(self).items() if name != "weights"}
 
 
 class Recipe(_Section):
     """A host and its seams. `dtype` is that of the fused weights, and defaults to the host's."""
 
-    host: str
+    host: Parent
     seams: list[SeamRecipe]
     revision: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -95,13 +119,15 @@ def _complaint(error: ValidationError, where: str) -> str:
 
 def _locate(name: str, base: Path) -> str:
     """A parent's folder may be given relative to the recipe, which wins, or to the working directory."""
-    return str(base / name) if (base / name).is_dir() else name
+    return str(base / name) if isinstance(name, str) and (base / name).is_dir() else name
 
 
-def read_recipe(recipe: PathLike | dict[str, Any]) -> Recipe:
+def read_recipe(recipe: PathLike | dict[str, Any], dtype: str | None = None) -> Recipe:
     """Read a YAML or JSON file, or a dict of the same shape."""
     if isinstance(recipe, dict):
         given, where, base = recipe, "The recipe", Path()
+    elif not isinstance(recipe, str | os.PathLike):
+        raise InputError(f"A recipe is a file or a dict, not a {type(recipe).__name__}.")
     else:
         path = Path(recipe).expanduser()
         where, base = str(path), path.parent
@@ -110,8 +136,14 @@ def read_recipe(recipe: PathLike | dict[str, Any]) -> Recipe:
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not a valid recipe: {brief(error)}") from None
 
+    if isinstance(given, dict) and "host" not in given and given.keys() & MERGEKIT:
+        raise InputError(
+            f"{where} is written for mergekit. In a recipe the base model is `host`, and each other model is an entry "
+            "of `seams`, with a `name` and the model as `donor`. Those two alone make it vote. For a slice with "
+            "`layer_range: [a, b]`, add `first_layer: a`, `last_layer: b - 1`, and the host's `after_layer`."
+        )
     try:
-        parsed = Recipe.model_validate(given)
+        parsed = Recipe.model_validate(given | {"dtype": dtype} if dtype and isinstance(given, dict) else given)
     except ValidationError as error:
         raise InputError(_complaint(error, where)) from None
     if parsed.format_version != 1:
@@ -123,8 +155,22 @@ def read_recipe(recipe: PathLike | dict[str, Any]) -> Recipe:
         # The config checks these again, but only once the parents are found.
         if names.count(seam.name) > 1:
             raise InputError(f"{where}: two seams are named {seam.name!r}.")
-        if seam.first_layer > seam.last_layer:
+        seam.weights = seam.weights and str(base / seam.weights)
+        if seam.last_layer is not None and (seam.first_layer or 0) > seam.last_layer:
             raise InputError(
                 f"{where}, seam {seam.name!r}: first_layer {seam.first_layer} comes after last_layer {seam.last_layer}."
             )
     return parsed
+
+
+def recipe_of(config: Any, host: str, donors: dict[str, str]) -> dict[str, Any]:
+    """The recipe of a fusion's config, with these names for its parents, and without what goes without saying."""
+    seams = []
+    for seam in config.seams:
+        usual = {name: field.default for name, field in SeamRecipe.model_fields.items() if name != "weights"}
+        usual |= {"reads": seam.reads, "votes": seam.after_layer is None}
+        usual |= {name: getattr(seam, name) for name in ("first_layer", "last_layer") if seam.is_whole}
+        entry = {name: getattr(seam, name) for name, x in usual.items() if getattr(seam, name) != x}
+        seams.append(entry | {"donor": donors[seam.name]})
+    recipe = {"host": host, "revision": config.revision, "dtype": str(config.dtype).removeprefix("torch.")}
+    return {key: x for key, x in recipe.items() if x not in (None, "None")} | {"seams": seams}

@@ -1,10 +1,10 @@
-"""`oblivion scan`: score cuts by how well the donor still predicts when it is fed through a ridge stitch."""
+"""`oblivion scan`: score a vote, and cuts by how well the donor still predicts when a ridge stitch feeds it."""
 
 import itertools
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,57 +18,66 @@ from ..base_errors import InputError, require_positive
 from ..base_families import find_layers, language_model_class
 from ..checkpoints.loading import fast_precision, load_model, on_meta
 from ..checkpoints.source import Source
-from ..configuration_oblivion import SeamConfig
-from ..data.documents import read_documents
+from ..configuration_oblivion import OblivionConfig, SeamConfig
+from ..data.documents import Documents
 from ..oblivion_block import SkippedLayer, with_stream
 from ..oblivion_seam import rms_norm
-from ..utils.console import progress
+from ..utils.console import note, progress
 from ..utils.files import PathLike, require_new, write_text
-from .alignment import AlignedText, align_texts, run, streams
+from ..utils.models import modalities
+from .alignment import AlignedText, align_texts, run, shared_targets, streams
 from .head_map import solve_head_map
 from .plan import Plan, plan_fusion
 from .recipe import read_recipe
 from .ridge import Ridge, outliers_down
-from .scan_report import Cut, Scan
+from .scan_report import Cut, Scan, weigh_choices
+from .scan_vote import mixed_losses, ratios_for
 from .selfcheck import self_check
 from .sensitivity import measure_sensitivity
+from .vocabulary import token_tables
 
 HOST_LAYERS, DONOR_LAYERS = 6, 10  # the most of each that are tried
-SCORED_SHARE = 16  # one text in this many is kept from the fit, for scoring
+SCORED_SHARE = 8  # one text in this many is kept from the fit, for scoring
 
 
 def scan(
-    host: PathLike,
-    donor: PathLike,
-    data: PathLike,
+    host: Any,
+    donor: Any,
+    data: Any,
     out: PathLike | None = None,
     *,
     budget: float | None = None,
     tokens: int = 24_000,
+    column: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
 ) -> Scan:
-    """Score where to join `donor` to `host`, without any gradient.
+    """Say whether `donor` should vote in `host`, be cut into it, take its place, or be left alone.
 
     Args:
-        host: A folder or Hub id.
+        host: A folder, Hub id or loaded model.
         donor: Likewise.
         data: Text of the kind that the fusion is meant for.
-        out: A new file for the best cut's recipe. The heat map is drawn beside it, with the suffix `.svg`.
+        out: A new file for the recipe. The heat map is drawn beside it, with the suffix `.svg`.
         budget: The most parameters that the seam may add. A block runs to the donor's end, or as far as this allows.
         tokens: How many tokens to fit and score on. Their streams are held in memory.
+        column: The data's column to read, if it has none of the usual forms.
+        device: By default, the GPUs if there are any.
+        dtype: That in which the models run.
     """
     require_positive(budget=budget, tokens=tokens)
     files = [] if out is None else [require_new(out), require_new(Path(out).with_suffix(".svg"))]
-    documents = read_documents(data)
+    documents = Documents(data, column)
+    host, donor = (Source(x, device=device, dtype=dtype) for x in (host, donor))
     plan, seams = _candidates(host, donor, budget)
-    (source,) = plan.donors.values()
-    texts = align_texts(plan.host, source, documents, tokens)
+    texts = align_texts(host, donor, documents.sample(), tokens)
     scored, fitted = texts[::SCORED_SHARE], [x for n, x in enumerate(texts) if n % SCORED_SHARE]
-    if not fitted or not any(_shared_targets(aligned)[0] for aligned in scored):
-        raise InputError(f"{data} is too short to fit on one part and score on another. A few pages will do.")
+    if not fitted or not any(shared_targets(aligned)[0] for aligned in scored):
+        raise InputError(f"{documents.name} is too short to fit on one part and score on another. A few pages will do.")
     self_check(plan)
 
     with torch.no_grad():
-        result = _score(plan, seams, fitted, scored)
+        result = _score(plan, seams, fitted, scored, budget)
     for file, text in zip(files, (_recipe_text(result), result.heat_map()), strict=False):
         write_text(file, text)
     return result
@@ -78,16 +87,12 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({round(n * (count - 1) / (most - 1)) for n in range(most)})
 
 
-def _located(source: Source) -> str:
-    return str(source.folder.resolve()) if source.folder else source.name
-
-
-def _candidates(host: PathLike, donor: PathLike, budget: float | None) -> tuple[Plan, list[tuple[SeamConfig, int]]]:
+def _candidates(host: Source, donor: Source, budget: float | None) -> tuple[Plan, list[tuple[SeamConfig, int]]]:
     """A plan with the whole donor, and for each entry layer the longest legal block with the parameters it adds."""
-    depth = Source(donor).config.get_text_config().num_hidden_layers
-    name = re.sub(r"[^a-z0-9]+", "_", f"from_{Path(donor).name}".lower())
-    whole = {"name": name, "donor": str(donor), "first_layer": 0, "last_layer": depth - 1, "after_layer": 0}
-    plan = plan_fusion(read_recipe({"host": str(host), "seams": [whole]}))
+    depth = donor.config.get_text_config().num_hidden_layers
+    name = re.sub(r"[^a-z0-9]+", "_", f"from_{Path(donor.name).name}".lower())
+    whole = {"name": name, "donor": donor, "first_layer": 0, "last_layer": depth - 1, "after_layer": 0}
+    plan = plan_fusion(read_recipe({"host": host, "seams": [whole]}))
     (seam,), config, width = plan.config.seams, plan.donors[name].config, plan.config.hidden_size
     sizes = [
         sum(x.numel() for x in layer.parameters())
@@ -103,16 +108,9 @@ def _candidates(host: PathLike, donor: PathLike, budget: float | None) -> tuple[
                 seams.append((replace(seam, first_layer=first, last_layer=first + len(added) - 1), added[-1]))
     if not seams:
         raise InputError(
-            f"No block of {donor} fits the budget. One layer takes {stitches + min(sizes):,} with stitches."
+            f"No block of {donor.name} fits the budget. One layer takes {stitches + min(sizes):,} with stitches."
         )
     return plan, seams
-
-
-def _shared_targets(aligned: AlignedText) -> tuple[list[int], list[int]]:
-    """The positions, in each vocabulary, after which both go on with the same token."""
-    pairs = list(zip(aligned.host_at, aligned.donor_at, strict=True))
-    both = [(a, b) for (a, b), following in itertools.pairwise(pairs) if following == (a + 1, b + 1)]
-    return [a for a, _ in both], [b for _, b in both]
 
 
 @contextmanager
@@ -139,24 +137,28 @@ def _cut_down(donor: PreTrainedModel, seam: SeamConfig, entering: Tensor, exit_m
 
 
 def _score(
-    plan: Plan, seams: list[tuple[SeamConfig, int]], fitted: list[AlignedText], scored: list[AlignedText]
+    plan: Plan,
+    seams: list[tuple[SeamConfig, int]],
+    fitted: list[AlignedText],
+    scored: list[AlignedText],
+    budget: float | None,
 ) -> Scan:
     (source,), (whole,) = plan.donors.values(), plan.config.seams
     (host, donor), end = (load_model(x, widen=True) for x in (plan.host, source)), whole.last_layer + 1
     host_depths = [layer + 1 for layer in _spread(plan.config.num_hidden_layers, HOST_LAYERS)]
     exits = {seam.last_layer + 1 for seam, _ in seams} - {end}
     donor_depths = {seam.first_layer for seam, _ in seams} | exits | ({end} if exits else set())
-    targets = [(aligned, *_shared_targets(aligned)) for aligned in scored]
+    targets = [(aligned, *shared_targets(aligned)) for aligned in scored]
     count = sum(len(at) for _, at, _ in targets)
 
     def read(model: PreTrainedModel, ids: list[int], depths: Any, at: Any = slice(None)) -> dict[int, Tensor]:
-        with fast_precision(plan.config):
+        with fast_precision(host):
             return {depth: stream[at] for depth, stream in streams(model, ids, depths).items()}
 
-    def loss(model: PreTrainedModel, ids: list[int], at: list[int], following: list[int]) -> float:
-        with fast_precision(plan.config):
+    def loss(model: PreTrainedModel, ids: list[int], at: list[int], following: list[int]) -> Tensor:
+        with fast_precision(host):
             logits = run(model, ids)[at].float()
-        return F.cross_entropy(logits, torch.tensor(following).long().to(logits.device), reduction="sum").item() / count
+        return F.cross_entropy(logits, torch.tensor(following).long().to(logits.device), reduction="none").cpu()
 
     with progress("Reading", len(fitted)) as advance:
         samples = []
@@ -172,37 +174,66 @@ def _score(
         return Ridge(x.shape[1], y.shape[1]).add(rms_norm(x), y, outliers_down(y)).solve()
 
     # A block that stops short is read by a linear map, as the output stitch will read it.
-    scores, exit_maps = [], {depth: solve(1, depth, end) for depth in exits}
+    scores: dict[tuple[int, int, int, int], Tensor] = {}
+    exit_maps = {depth: solve(1, depth, end) for depth in exits}
     with progress("Scoring cuts", len(host_depths) * len(seams)) as advance:
         for depth, (seam, added) in itertools.product(host_depths, seams):
-            seam.layer_outputs, stitch, total = whole.layer_outputs, solve(0, depth, seam.first_layer), 0.0
+            seam.layer_outputs = whole.layer_outputs
+            stitch, found = solve(0, depth, seam.first_layer), []
             for (aligned, host_at, donor_at), host_streams in zip(targets, held_out, strict=True):
                 entering = F.linear(rms_norm(host_streams[depth]), stitch)
                 with _cut_down(donor, seam, entering, exit_maps.get(seam.last_layer + 1)):
-                    total += loss(donor, [0] * len(entering), host_at, [aligned.donor_ids[n + 1] for n in donor_at])
-            scores.append((depth - 1, seam.first_layer, seam.last_layer, added, total))
+                    found.append(
+                        loss(donor, [0] * len(entering), host_at, [aligned.donor_ids[n + 1] for n in donor_at])
+                    )
+            scores[depth - 1, seam.first_layer, seam.last_layer, added] = torch.cat(found)
             advance(1)
 
     def host_loss(aligned: AlignedText) -> float:
-        at = _shared_targets(aligned)[0]
-        return loss(host, aligned.host_ids, at, [aligned.host_ids[n + 1] for n in at])
+        at = shared_targets(aligned)[0]
+        return loss(host, aligned.host_ids, at, [aligned.host_ids[n + 1] for n in at]).sum().item() / count
 
     layers, alone = [depth - 1 for depth in host_depths], sum(map(host_loss, scored))
     head_map = solve_head_map((host, donor), (plan.host.tokenizer(), source.tokenizer()), fitted)
     gains = {} if head_map is None else measure_sensitivity(host, donor, head_map, scored, layers, host_loss, alone)
     most = max(gains.values(), default=0.0)
     sensitivity = {layer: gains[layer] / most if most else 1.0 for layer in layers}
-    cuts = [Cut(*cut, promise=sensitivity[cut[0]] * max(alone - cut[-1], 0.0)) for cut in scores]
+    means = {place: x.mean().item() for place, x in scores.items()}
+    cuts = [Cut(*place, x, promise=sensitivity[place[0]] * max(alone - x, 0.0)) for place, x in means.items()]
+    cuts.sort(key=lambda cut: (-cut.promise, cut.loss))
+
+    own = torch.cat([loss(donor, x.donor_ids, at, [x.donor_ids[n + 1] for n in at]) for x, _, at in targets])
+    voter, tables = _voter(plan)
+    _, control, vote = mixed_losses(ratios_for(host, donor, voter, tables, fitted), fitted[: len(scored)], scored)
+    losses = {"cut": scores[astuple(cuts[0])[:4]], "vote": vote, "donor": own}
+    sizes = {"cut": cuts[0].parameters, "vote": donor.num_parameters()}
+    sizes["donor"] = donor.num_parameters() - host.num_parameters()
+    barred = {way: "over the budget" for way, count in sizes.items() if count > (budget or count)}
+    barred |= {"vote": "these parents cannot vote"} if tables is None else {}
+    barred |= {"donor": "it lacks the host's towers"} if modalities(host.config) - modalities(donor.config) else {}
     return Scan(
-        host=_located(plan.host),
-        donor=_located(source),
+        host=plan.host.location,
+        donor=source.location,
         name=whole.name,
-        cuts=sorted(cuts, key=lambda cut: (-cut.promise, cut.loss)),
+        cuts=cuts,
         sensitivity=sensitivity,
         host_loss=alone,
-        donor_loss=sum(loss(donor, x.donor_ids, at, [x.donor_ids[n + 1] for n in at]) for x, _, at in targets),
+        donor_loss=own.mean().item(),
         tokens=count,
+        **weigh_choices(control, losses, sizes, barred),
     )
+
+
+def _voter(plan: Plan) -> tuple[SeamConfig, dict[str, Tensor] | None]:
+    """The donor as a seam that votes, and its tables, or None if the parents fail the check for that."""
+    (name, donor), config = next(iter(plan.donors.items())), plan.host.config
+    config = OblivionConfig(host_config=config, seams=[SeamConfig(name=name, donor_config=donor.config)])
+    try:
+        self_check(replace(plan, config=config))
+    except InputError as error:
+        note(str(error))
+        return config.seams[0], None
+    return config.seams[0], token_tables(config.seams[0], plan.host.tokenizer(), donor.tokenizer())
 
 
 def _recipe_text(result: Scan) -> str:

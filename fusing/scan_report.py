@@ -3,8 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from ..utils.console import svg, table
+from ..utils.statistics import mean_and_interval
+
 SHADES = " ░▒▓█"
 CELL = 56, 30  # of the heat map, in pixels
+PASSAGE = 32  # tokens that are resampled together
+ADVICE = {
+    "vote": "The donor has something to offer on this data: let it vote.",
+    "cut": "The donor has something to offer on this data: cut it in, and train the seam.",
+    "donor": "The donor has something to offer on this data, and the host adds nothing: use the donor in its place.",
+    "nothing": "The donor has nothing to offer on this data.",
+}
 
 
 @dataclass(frozen=True)
@@ -23,10 +36,46 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A way to use the donor. Its `gain` is how far its `loss` is below the control's, with a 95% `interval`."""
+
+    loss: float
+    gain: float
+    interval: list[float] | None
+    parameters: int
+    barred: str | None
+
+
+def _gain(before: Tensor, after: Tensor) -> tuple[float, list[float] | None]:
+    passages = (before - after).double().split(PASSAGE)
+    return mean_and_interval(torch.stack([x.sum() for x in passages]), torch.tensor(list(map(len, passages))))
+
+
+def weigh_choices(
+    control: Tensor, losses: dict[str, Tensor], added: dict[str, int], barred: dict[str, str]
+) -> dict[str, Any]:
+    """Some fields of a `Scan`, from the loss at each token. A simpler choice wins unless it is beaten."""
+
+    def beats(after: Tensor, before: Tensor) -> bool:
+        return (_gain(before, after)[1] or [0])[0] > 0
+
+    best = "nothing"
+    for way in ("donor", "vote", "cut"):
+        if way not in barred and beats(losses[way], control) and beats(losses[way], losses.get(best, control)):
+            best = way
+    choices = {
+        way: Choice(x.mean().item(), *_gain(control, x), added[way], barred.get(way)) for way, x in losses.items()
+    }
+    return {"control_loss": control.mean().item(), "choices": choices, "recommendation": best}
+
+
+@dataclass(frozen=True)
 class Scan:
     """Printing one gives the table. `cuts` come best first. All losses are over the same held-out `tokens`.
 
     `sensitivity` says how much of a donor's advice gets from each host layer to the head, as a fraction of the most.
+    `recommendation` is "nothing", or one of the `choices`: "vote", "cut", or "donor" in the host's place. The control
+    is the host mixed with how common each token is in the data, which anything fitted learns without a donor.
     """
 
     host: str
@@ -37,23 +86,27 @@ class Scan:
     host_loss: float
     donor_loss: float
     tokens: int
+    control_loss: float
+    choices: dict[str, Choice]
+    recommendation: str
 
     carry = property(lambda self: self.sensitivity, doc="Another name for `sensitivity`.")
 
     @property
     def promising(self) -> bool:
-        """Whether the donor still beats the host through some cut."""
-        return self.cuts[0].promise > 0
+        """Whether the donor has something to offer."""
+        return self.recommendation != "nothing"
 
     @property
     def verdict(self) -> str:
         """The finding in a sentence."""
-        scores = f"its best cut scores {self.cuts[0].loss:.2f}, and the host {self.host_loss:.2f}"
-        return f"The donor has {'something' if self.promising else 'nothing'} to offer on this data: {scores}."
+        return ADVICE[self.recommendation]
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """The best cut, as `fuse` takes it."""
+        """As `fuse` takes it: a vote if the whole donor is recommended, and else the best cut."""
+        if self.recommendation in ("vote", "donor") and not self.choices["vote"].barred:
+            return {"host": self.host, "seams": [{"name": self.name, "donor": self.donor}]}
         place = {key: getattr(self.cuts[0], key) for key in ("first_layer", "last_layer", "after_layer")}
         seam = {"name": self.name, "donor": self.donor, **place, "bypass": True, "max_relative_rms": 2}
         return {"host": self.host, "seams": [seam]}
@@ -69,6 +122,16 @@ class Scan:
 
     def __str__(self) -> str:
         (blocks, rows), best = self._grid(), self.cuts[0]
+        choices = [
+            (
+                way,
+                f"{x.loss:.2f}",
+                f"{x.gain:+.2f}" + (" ({:+.2f} to {:+.2f})".format(*x.interval) if x.interval else ""),
+                f"{x.parameters:,}",
+                x.barred or "",
+            )
+            for way, x in self.choices.items()
+        ]
         lines = ["The donor's loss, by host layer (down) and block (across). Darker cuts promise more.", ""]
         lines.append("    sens." + "".join(f"{block:>6}  " for block in blocks))
         for layer, cells in rows.items():
@@ -81,8 +144,11 @@ class Scan:
                 *map(str.rstrip, lines),
                 "",
                 f"Alone, over the same {self.tokens:,} tokens: host {self.host_loss:.2f}, donor {self.donor_loss:.2f}.",
-                f"Best: donor layers {best.first_layer}-{best.last_layer} after host layer {best.after_layer}, "
-                f"which adds {best.parameters:,} parameters.",
+                f"Best cut: donor layers {best.first_layer}-{best.last_layer} after host layer {best.after_layer}.",
+                f"The control, the host with the data's token frequencies, scores {self.control_loss:.2f}.",
+                "",
+                table([("", "Loss", "Gain over the control (95%)", "Added parameters", ""), *choices]),
+                "",
                 self.verdict,
             ]
         )
@@ -105,12 +171,4 @@ class Scan:
                 place = f'x="{column * wide}" y="{row * high}" width="{wide - 2}" height="{high - 2}"'
                 parts.append(f'<rect {place} fill="#1d4ed8" fill-opacity="{0.05 + 0.9 * heat**2:.2f}"/>')
                 parts.append(label(column, row, f"{loss:.2f}", "#fff" if heat > 0.75 else "#222"))
-        return "\n".join(
-            [
-                f'<svg xmlns="http://www.w3.org/2000/svg" width="{columns * wide}" height="{(len(rows) + 2) * high}" '
-                'font-family="sans-serif" font-size="13" text-anchor="middle">',
-                '<rect width="100%" height="100%" fill="#fff"/>',
-                *parts,
-                "</svg>\n",
-            ]
-        )
+        return svg(columns * wide, (len(rows) + 2) * high, parts, "middle")

@@ -22,12 +22,19 @@ from ..configuration_muse_spark import MuseSparkOmniConfig
 from ..configuration_oblivion import OblivionConfig, SeamConfig
 from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..modeling_oblivion import OblivionForCausalLM
-from ..oblivion_block import build_block, run_block, stream_of
+from ..oblivion_block import build_block, run_block, run_stack, stream_of
 from ..utils.console import progress
 from .miniature import VOCAB, WINDOW, adopt_weight, initialise_rest, miniature, randomise
-from .plan import Plan
+from .plan import Plan, stack_prefix
 
 LENGTH = 2 * WINDOW + 2
+PLAIN: dict[str, Any] = {
+    "gate": 1.0,
+    "max_relative_rms": 1.0,
+    "bypass": False,
+    "stitch_width": 0,
+    "learned_gate": False,
+}
 TOLERANCE = 2e-3  # of the largest value: deep random stacks round to about 1e-4, and faults show as 1e-1
 
 
@@ -107,8 +114,10 @@ def _fusion(host: PreTrainedConfig, seams: list[SeamConfig]) -> OblivionForCausa
     config = OblivionConfig(host_config=host, seams=seams)
     model = randomise(on_meta(OblivionForCausalLM, config, dtype=torch.float32))
     for seam in model.seams.values():
-        # So large that the cap binds: a seam then adds as much as the stream holds, however much that is.
-        seam.output_stitch.weight.data = seam.output_stitch.weight * 1e6
+        if seam.config.votes:
+            seam.vote.share.fill_(1)
+        else:  # so large that the cap binds: a seam then adds as much as the stream holds, however much that is
+            seam.output_stitch.weight.data = seam.output_stitch.weight * 1e6
     return model
 
 
@@ -137,7 +146,7 @@ def check_host(config: PreTrainedConfig, after_layers: list[int]) -> dict[str, A
     """Prove that seams can follow these layers. Returns the `head` for the fusion's config."""
     host, ids = miniature(config), _ids(config)
     for layer in after_layers:
-        _watch(host, ids, layer, layer)
+        _watch(host, ids, max(layer, 0), max(layer, 0))
     seams = [
         SeamConfig(name=f"s{layer}", donor_config=_llama(), first_layer=0, last_layer=1, after_layer=layer)
         for layer in after_layers or [0]
@@ -151,9 +160,7 @@ def check_donor(config: PreTrainedConfig, seam: SeamConfig) -> int:
     donor = miniature(config)
     entering, (output, leaving) = _watch(donor, _ids(config), seam.first_layer, seam.last_layer)
     outputs = len(output) if isinstance(output, tuple | list) else 0
-    small = dataclasses.replace(
-        seam, donor_config=donor.config, layer_outputs=outputs, after_layer=0, gate=1.0, max_relative_rms=1.0
-    )
+    small = dataclasses.replace(seam, donor_config=donor.config, layer_outputs=outputs, after_layer=0, **PLAIN)
 
     block = build_block(small, torch.device("meta"))
     kept, original = find_layers(block)[1], find_layers(donor)[1].state_dict()
@@ -163,6 +170,26 @@ def check_donor(config: PreTrainedConfig, seam: SeamConfig) -> int:
     _require(_agree(run_block(block, entering), leaving), "its layers compute something else outside their model")
     _check_decoding(_fusion(_llama(), [small]))
     return outputs
+
+
+def check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> dict[str, Any]:
+    """Prove that the donor's stack and head, joined by us, give its own logits. Returns the seam's `head`."""
+    donor, ids = miniature(config), _ids(config)
+    head: Any = _measure_head(donor, ids)
+    _require(head is not None, "its logits are more than a scaled, capped projection of its last states")
+    small = dataclasses.replace(seam, donor_config=donor.config, after_layer=None, votes=True, known_tokens=0, **PLAIN)
+    block, projection = build_block(small, torch.device("meta")), donor.get_output_embeddings()
+    prefix, original = stack_prefix(donor, block), donor.state_dict()
+    for name in block.state_dict():
+        adopt_weight(block, name, original[prefix + name])
+    states = run_stack(initialise_rest(block), block.get_input_embeddings()(ids))
+    alike = _agree(cap_logits(projection(states), **head), donor(input_ids=ids, use_cache=False).logits)
+    _require(alike and projection.in_features == block.config.hidden_size, "it cannot run from its embeddings alone")
+    _check_decoding(_fusion(_llama(), [small]))
+    return head | {
+        "bias": projection.bias is not None,
+        "tied": projection.weight is donor.get_input_embeddings().weight,
+    }
 
 
 def check_text_model(name: str, config: PreTrainedConfig) -> dict[str, Any]:
@@ -183,10 +210,15 @@ def self_check(plan: Plan) -> None:
     config = plan.config
     with progress("Checking the parents", 1 + len(config.seams)) as advance:
         with _refusing(plan.host.name, plan.host.config, "host"):
-            config.head = check_host(plan.host.config, sorted({seam.after_layer for seam in config.seams}))
+            config.head = check_host(plan.host.config, sorted({x.after_layer for x in config.seams} - {None}))
+            plain = config.head is not None or not any(seam.votes for seam in config.seams)
+            _require(plain, "its logits are more than a scaled, capped projection, so no donor can vote beside it")
         advance(1)
         for seam in config.seams:
             donor = plan.donors[seam.name]
             with _refusing(donor.name, donor.config, "donor"):
-                seam.layer_outputs = check_donor(donor.config, seam)
+                if seam.is_whole:
+                    seam.head = check_whole_donor(donor.config, seam)
+                else:
+                    seam.layer_outputs = check_donor(donor.config, seam)
             advance(1)

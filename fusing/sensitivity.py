@@ -24,7 +24,7 @@ STRENGTHS = 0.125, 0.25, 0.5, 1.0  # of the advice, relative to the stream's spr
 def _advice(donor: PreTrainedModel, head_map: Tensor, texts: list[AlignedText]) -> list[Tensor]:
     """For each text, [host tokens, host width] at a spread of 1. It is zero where no token of the donor's ends."""
     end = donor.config.get_text_config().num_hidden_layers
-    with fast_precision(donor.config):
+    with fast_precision(donor):
         last = [streams(donor, aligned.donor_ids, [end])[end][aligned.donor_at] for aligned in texts]
     votes = F.linear(rms_norm(torch.cat(last)), head_map)
     votes = (votes - votes.mean(0)) / votes.std(0).median().clamp_min(1e-12)

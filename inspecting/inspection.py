@@ -1,6 +1,7 @@
 """`oblivion inspect`: what a model or recipe amounts to, from configs alone."""
 
 import itertools
+import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,6 @@ from ..fusing.plan import plan_fusion
 from ..fusing.recipe import read_recipe
 from ..fusing.selfcheck import self_check
 from ..utils.console import size
-from ..utils.files import PathLike
 from ..utils.models import context_length, host_of, seams_of
 from .memory import Fit, fit, read_gpus
 
@@ -48,7 +48,7 @@ class Inspection:
 
 
 class Stage(NamedTuple):
-    """A run of the host's layers, a seam, or one of the two ends."""
+    """A run of the host's layers, a seam, a vote, or one of the two ends."""
 
     kind: str
     title: str
@@ -56,9 +56,7 @@ class Stage(NamedTuple):
     seam: Any = None
 
 
-def inspect(
-    model_or_recipe: PathLike | dict[str, Any], *, context: int | None = None, gpus: str | None = None
-) -> Inspection:
+def inspect(model_or_recipe: Any, *, context: int | None = None, gpus: str | None = None) -> Inspection:
     """Describe a model (a folder or Hub id) or a recipe, without loading weights.
 
     Args:
@@ -69,7 +67,7 @@ def inspect(
     require_positive(context=context)
     if gpus is not None:
         read_gpus(gpus)
-    if isinstance(model_or_recipe, dict) or _names_a_file(Path(model_or_recipe).expanduser()):
+    if _is_recipe(model_or_recipe):
         plan = plan_fusion(read_recipe(model_or_recipe))
         self_check(plan)
         config = plan.config
@@ -85,7 +83,11 @@ def inspect(
     if seams := getattr(model, "seams", None):
         parts["host"] = _count(model.host)
         for name, seam in seams.items():
-            parts |= {f"{name}: block": _count(seam.block), f"{name}: stitches": _count(seam) - _count(seam.block)}
+            donor = _count(nn.ModuleList([seam.block, *([seam.vote.head] if seam.vote else [])]))
+            parts |= {
+                f"{name}: block": donor,
+                f"{name}: {'stitches' if seam.output_stitch else 'vote'}": _count(seam) - donor,
+            }
     return Inspection(
         stack=_draw(config),
         parameters=_count(model),
@@ -98,7 +100,10 @@ def inspect(
     )
 
 
-def _names_a_file(path: Path) -> bool:
+def _is_recipe(given: Any) -> bool:
+    if not isinstance(given, str | os.PathLike):
+        return isinstance(given, dict)
+    path = Path(given).expanduser()
     return path.is_file() or (path.suffix in (".yaml", ".yml") and not path.is_dir())
 
 
@@ -142,33 +147,37 @@ def stages(config: PreTrainedConfig) -> list[Stage]:
     """What a token passes through, in order."""
     text, seams = config.get_text_config(decoder=True), seams_of(config)
     found, start = [Stage("end", *_entrance(config))], 0
-    for end in sorted({seam.after_layer + 1 for seam in seams} | {text.num_hidden_layers}):
-        found.append(Stage("host", *_describe(text, range(start, end)).split(": ")))
-        for seam in (seam for seam in seams if seam.after_layer + 1 == end):
-            layers = (
-                f"{'random' if seam.control else 'donor'} {_describe(seam.donor_config, seam.layers)}"
-                if seam.layers
-                else "no layers"
-            )
-            found.append(Stage("seam", f"seam {seam.name}: {seam.donor or seam.donor_config.model_type}", layers, seam))
-        start = end
-    return [*found, Stage("end", "final norm, head", f"{text.vocab_size:,} tokens")]
+    for last in sorted({seam.after_layer for seam in seams} - {None} | {text.num_hidden_layers - 1}):
+        if last >= 0:
+            found.append(Stage("host", *_describe(text, range(start, last + 1)).split(": ")))
+        found += [_stage("seam", seam) for seam in seams if seam.after_layer == last]
+        start = last + 1
+    found.append(Stage("end", "final norm, head", f"{text.vocab_size:,} tokens"))
+    return found + [_stage("vote", seam) for seam in seams if seam.votes]
+
+
+def _stage(kind: str, seam: Any) -> Stage:
+    whose = "random" if seam.control else "donor"
+    layers = f"{whose} {_describe(seam.donor_config, seam.layers)}" if seam.layers else "no layers"
+    return Stage(kind, f"{kind} {seam.name}: {seam.donor or seam.donor_config.model_type}", layers, seam)
 
 
 def _draw_seam(stage: Stage, host_width: int) -> list[str]:
     seam, width = stage.seam, stage.seam.donor_config.hidden_size
+    bypass, hidden = f" + {host_width} (bypass)" * seam.bypass, f" → {seam.stitch_width}" * bool(seam.stitch_width)
     return [
         f"├─╮ {stage.title}",
-        f"│ ▽ input stitch {host_width} → {width}",
+        "│ ▽ the tokens, through its own embeddings" if seam.is_whole else f"│ ▽ input stitch {host_width} → {width}",
         f"│ █ {stage.detail}",
-        f"│ △ output stitch {width}{f' + {host_width} (bypass)' if seam.bypass else ''} → {host_width}",
+        "│ △ its own head" if stage.kind == "vote" else f"│ △ output stitch {width}{bypass}{hidden} → {host_width}",
         f"⊕─╯ gate {seam.gate:g}",
     ]
 
 
 def _draw(config: PreTrainedConfig) -> str:
-    first, *middle, last = stages(config)
+    first, *rest = stages(config)
     lines = [first.title, f"▼ {first.detail}"]
-    for stage in middle:
-        lines += _draw_seam(stage, config.hidden_size) if stage.seam else [f"█ {stage.title}: {stage.detail}"]
-    return "\n".join([*lines, f"▼ {last.title} ({last.detail})"])
+    for stage in rest:
+        plain = f"█ {stage.title}: {stage.detail}" if stage.kind == "host" else f"▼ {stage.title} ({stage.detail})"
+        lines += _draw_seam(stage, config.hidden_size) if stage.seam else [plain]
+    return "\n".join(lines)

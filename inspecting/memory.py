@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import get_balanced_memory, infer_auto
 from ..base_errors import InputError
 from ..base_families import find_layers
 from ..base_loss import PIECE
+from ..base_sharding import STITCHES
 from ..training.trainable import lora_targets
 
 RESERVED = 2e9  # of each card, for CUDA itself and for fragmentation
@@ -65,7 +66,8 @@ def _activations(model: PreTrainedModel, tokens: int) -> tuple[int, dict[bool, i
     The factors are counts of the tensors alive at the peak, checked against runs on an H200.
     """
     seams, host = list(getattr(model, "seams", {}).values()), getattr(model, "host", model)
-    width, lowest = host.config.get_text_config().hidden_size, min((x.config.after_layer for x in seams), default=-1)
+    width, depth = (getattr(host.config.get_text_config(), name) for name in ("hidden_size", "num_hidden_layers"))
+    lowest = min((depth - 1 if x.config.after_layer is None else x.config.after_layer for x in seams), default=-1)
     running, recomputed, kept, below = 0, 0, 0, width * (lowest + 1)
     for stack in (host, *(seam.block for seam in seams)):
         config = stack.config.get_text_config()
@@ -105,7 +107,7 @@ def fit(model: PreTrainedModel, gpus: str, tokens: int, cache_bytes: int) -> Fit
 
     layers = [_bytes(module) for module in model.modules() if type(module).__name__ in whole]
     gathered = (weights - sum(layers) + 2 * max(layers, default=0)) * (cards > 1)  # the root, a layer and the next
-    stitches = sum(x.numel() for name, x in model.named_parameters() if "put_stitch." in name)
+    stitches = sum(x.numel() for name, x in model.named_parameters() if name.split(".")[-2] in STITCHES)
     adapters = sum(16 * sum(model.get_submodule(name).weight.shape) for name in lora_targets(model))
     linear = [x.weight for x in model.modules() if isinstance(x, nn.Linear) and x is not model.get_output_embeddings()]
     saved = (sum(weight.numel() for weight in linear) - stitches) * (model.dtype.itemsize - FOUR_BITS)

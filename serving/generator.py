@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..base_chat import PLAIN_STOP, PLAIN_TEMPLATE, Messages, encode, encode_text, opening, render
 from ..base_errors import InputError, require_positive
-from ..utils.models import context_length, input_device, modalities, require_towers
+from ..utils.models import context_length, input_device, modalities, require_known, require_towers
+
+COLDEST = 1e-5  # logits divided by less would overflow
 
 
 class Prompter:
@@ -37,6 +41,7 @@ class Prompter:
             ids = media["input_ids"][0].tolist()
         else:
             ids = encode(self.tokenizer, render(self.tokenizer, prompt, **options))[0]
+        require_known(max(ids), self.config)
         if len(ids) >= self.limit:
             raise InputError(f"The prompt has {len(ids):,} tokens, and the model reads at most {self.limit:,} in all.")
         return media | {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
@@ -47,6 +52,7 @@ class Reply(TextStreamer):
 
     inputs: dict[str, Tensor]
     ids: Tensor  # the prompt's and the new ones, [1, tokens]
+    parser: Any = None
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None], stops: list[str], strip: bool
@@ -54,8 +60,21 @@ class Reply(TextStreamer):
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.show, self.stops, self.strip, self.received, self.text = show, stops, strip, "", ""
 
+    def parse(self, prompt: Tensor) -> None:
+        """Keep only the reply's content, if the tokenizer's `response_template` says how to tell that from the rest."""
+        if getattr(self.tokenizer, "response_template", None):
+            self.parser = self.tokenizer.get_response_parser(prefix=self.tokenizer.decode(prompt))
+            self.decode_kwargs["skip_special_tokens"] = False
+
+    def _content(self, text: str, stream_end: bool) -> str:
+        events = list(self.parser.feed(text))
+        with suppress(ValueError):  # a reply that is cut short may lack a part, or end inside a tool call
+            events += self.parser.finalize()[1] if stream_end else []
+        text = "".join(x["text"] for x in events if (x["type"], x["field"]) == ("region_chunk", "content"))
+        return reduce(lambda text, token: text.replace(token, ""), self.tokenizer.all_special_tokens, text)
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.received += text
+        self.received += text if self.parser is None else self._content(text, stream_end)
         settled = self.received.lstrip(" ") if self.strip else self.received
         settled = min((settled.split(stop)[0] for stop in self.stops), key=len, default=settled)
         held = [n for stop in self.stops for n in range(1, len(stop)) if settled.endswith(stop[:n]) and not stream_end]
@@ -87,13 +106,21 @@ class TextGenerator:
         turn_end = [] if isinstance(prompt, str) else self.prompter.turn_end
         reply = Reply(self.tokenizer, show, [*(stop or []), *turn_end], strip=bool(turn_end))
         reply.inputs = {name: x.to(input_device(self.model)) for name, x in self.prompter(prompt).items()}
+        if not isinstance(prompt, str):
+            reply.parse(reply.inputs["input_ids"][0])
         padding = self.model.generation_config.pad_token_id
+        if self.model.generation_config.eos_token_id is None:
+            options.setdefault("eos_token_id", self.tokenizer.eos_token_id)
         reply.ids = self.model.generate(
             **reply.inputs,
             max_new_tokens=min(max_new_tokens, self.prompter.limit - reply.inputs["input_ids"].shape[1]),
             pad_token_id=self.tokenizer.eos_token_id if padding is None else padding,
             streamer=reply,
-            **({"do_sample": True, "temperature": float(temperature)} if temperature else {"do_sample": False}),
+            **(
+                {"do_sample": True, "temperature": max(float(temperature), COLDEST)}
+                if temperature
+                else {"do_sample": False}
+            ),
             **({"stop_strings": reply.stops, "tokenizer": self.tokenizer} if reply.stops else {}),
             **options,
         )

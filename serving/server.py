@@ -1,7 +1,7 @@
 """The parts of `transformers serve` that must change for our models. By itself it looks them up in Transformers."""
 
 import json
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..base_errors import InputError
 from ..checkpoints.loading import load_model, media_processor
 from ..checkpoints.source import Source
 from ..utils.models import seams_of
-from .generator import Prompter
+from .generator import COLDEST, Prompter
 from .requests import MAX_MEDIA_BYTES, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, read_parameters, read_prompt
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/health")
@@ -30,16 +30,19 @@ class _Loader(ModelLoader):
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.origin = source.name, source.revision
+        self.origin = partial(Source, source.name, source.revision, device=source.device, dtype=source.dtype)
+        self.gates = {seam.name: seam.gate for seam in seams_of(source.config)}
 
     def load_config(self, model_id: str) -> tuple[Any, Any]:
-        return (source := Source(*self.origin)).config, source.generation_config()
+        return (source := self.origin()).config, source.generation_config()
 
     def load_processor(self, model_id: str) -> Any:
-        return Source(*self.origin).tokenizer()
+        return self.origin().tokenizer()
 
     def _load_model(self, model_id: str, **progress: Any) -> Any:
-        return load_model(Source(*self.origin))
+        model = load_model(source := self.origin().with_gates(self.gates))
+        model.generation_config.eos_token_id = source.generation_config().eos_token_id
+        return model
 
 
 class _Manager(ModelManager):
@@ -67,6 +70,8 @@ class _Checked:
         stops = [*options.pop("stop", []), *self.prompter.turn_end * ("messages" in body)]
         sampling = asked.get("do_sample", bool(asked.get("temperature", options["do_sample"])))
         options |= {"do_sample": bool(sampling and options["temperature"] != 0), "stop_strings": stops or None}
+        if options["do_sample"] and options["temperature"]:
+            options["temperature"] = max(options["temperature"], COLDEST)
         return options | {"max_new_tokens": min(options["max_new_tokens"], body["room"], MAX_NEW_TOKENS)}
 
 

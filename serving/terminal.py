@@ -12,7 +12,6 @@ from ..base_errors import InputError, require_positive
 from ..checkpoints.loading import load_model, media_processor
 from ..checkpoints.source import Source
 from ..utils.console import note
-from ..utils.files import PathLike
 from ..utils.models import modalities
 from .generator import TextGenerator
 
@@ -23,12 +22,24 @@ def load_generator(source: Source) -> TextGenerator:
     return TextGenerator(load_model(source), tokenizer, cache(lambda: media_processor(source)))
 
 
-def _start(model: PathLike, max_new_tokens: int, temperature: float, seed: int | None) -> TextGenerator:
+def _start(
+    source: Source, seed: int | None, max_new_tokens: int, temperature: float, top_p: float | None
+) -> tuple[TextGenerator, dict[str, Any]]:
+    """The model, and the options for each reply."""
     require_positive(max_new_tokens=max_new_tokens, temperature=temperature or None)
-    generator = load_generator(Source(model))
+    if top_p is not None and not (0 < top_p <= 1 and temperature):
+        raise InputError("top_p must be above 0 and at most 1, and needs a temperature above 0.")
+    generator = load_generator(source)
     if seed is not None:
-        torch.manual_seed(seed)
-    return generator
+        torch.manual_seed(seed % 2**64)
+    return generator, {"max_new_tokens": max_new_tokens, "temperature": temperature} | (
+        {"top_p": top_p} if top_p else {}
+    )
+
+
+def opening_turns(system: str | None) -> Messages:
+    """What stands before a conversation's first question."""
+    return [{"role": "system", "content": system}] if system else []
 
 
 def _asking(text: str, media: list[dict[str, Any]]) -> dict[str, Any]:
@@ -40,7 +51,7 @@ def _print(text: str) -> None:
 
 
 def generate(
-    model: PathLike,
+    model: Any,
     prompt: str,
     *,
     images: Sequence[Any] = (),
@@ -50,10 +61,15 @@ def generate(
     temperature: float = 0.0,
     seed: int | None = None,
     stream: bool = False,
+    system: str | None = None,
+    top_p: float | None = None,
+    gates: float | dict[str, float] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
 ) -> str:
     """Continue `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes.
 
-    With media, the prompt is a question about it, asked through the chat template.
+    With media or a `system` message, the prompt is a question, asked through the chat template.
     """
     given = {"image": images, "video": videos, "audio": audio}
     media = [
@@ -61,30 +77,35 @@ def generate(
         for kind, items in given.items()
         for x in (items if isinstance(items, list | tuple) else [items])
     ]
-    if not prompt:
-        raise InputError("The prompt is empty.")
-    generator = _start(model, max_new_tokens, temperature, seed)
-    asked, show = [_asking(prompt, media)] if media else prompt, _print if stream else lambda text: None
-    return generator.reply(asked, show, max_new_tokens=max_new_tokens, temperature=temperature).text
+    if not prompt or not isinstance(prompt, str):
+        raise InputError("The prompt should be a text." if prompt else "The prompt is empty.")
+    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    generator, options = _start(source, seed, max_new_tokens, temperature, top_p)
+    asked = [*opening_turns(system), _asking(prompt, media)] if media or system else prompt
+    return generator.reply(asked, _print if stream else lambda text: None, **options).text
 
 
 def chat(
-    model: PathLike,
+    model: Any,
     *,
     system: str | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0.0,
     seed: int | None = None,
+    top_p: float | None = None,
+    gates: float | dict[str, float] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
 ) -> Messages:
     """Talk with the model on the terminal until input ends or says `/exit`. Returns the conversation."""
-    generator = _start(model, max_new_tokens, temperature, seed)
+    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    generator, options = _start(source, seed, max_new_tokens, temperature, top_p)
     if not generator.tokenizer.chat_template:
         note("This model has no chat template, so turns are written as plain `User:` and `Assistant:` lines.")
     if kinds := sorted(modalities(generator.model.config)):
         note(f"{', '.join(f'/{kind} FILE' for kind in kinds)} add media to your next message.")
     note("/clear starts over. /exit or Ctrl-D leaves.")
-    start: Messages = [{"role": "system", "content": system}] if system else []
-    messages = start
+    messages = start = opening_turns(system)
     media: list[dict[str, Any]] = []
     while True:
         try:
@@ -101,7 +122,7 @@ def chat(
         elif line:
             asked, media = [*messages, _asking(line, media)], []
             try:
-                reply = generator.reply(asked, _print, max_new_tokens=max_new_tokens, temperature=temperature)
+                reply = generator.reply(asked, _print, **options)
                 messages = [*asked, {"role": "assistant", "content": reply.text}]
                 print()
             except InputError as error:

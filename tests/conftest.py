@@ -9,6 +9,7 @@ import tempfile
 MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = MODULES.name
 os.environ["HF_DATASETS_CACHE"] = MODULES.name
+os.environ["HF_ASSETS_CACHE"] = f"{MODULES.name}/assets"
 gc.set_threshold(100_000)
 
 import torch  # noqa: E402

@@ -7,6 +7,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote
 
 COMMIT = "ab" * 20
 TOKEN = "stand-in"
@@ -16,19 +17,23 @@ TOKEN = "stand-in"
 def serving(root):
     """Yields the endpoint and the list of downloads. `org/NAME` is `root/NAME`, and `org/gated` is gated.
 
-    It takes uploads too. A repository is private if it holds the file `.private`.
+    It takes uploads too. A repository is private if it holds the file `.private`. The file `.503-NAME` makes
+    NAME fail, and `.flaky` in the root makes one commit fail.
     """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             match = re.fullmatch(
-                r"/(api/models/)?org/([^/?]+)(?:/(resolve|revision|tree)/([^/?]+))?/?([^?]*).*", self.path
+                r"/(?:(api/(?:models|datasets)/)|datasets/)?org/([^/?]+)(?:/(resolve|revision|tree)/([^/?]+))?/?([^?]*).*",
+                unquote(self.path),
             )
             api, repo, verb, revision, filename = match.groups() if match else [None, "", None, None, None]
             status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
             if repo == "gated":
                 status, headers = 403, {"X-Error-Code": "GatedRepo"}
+            elif (root / repo / f".503-{filename}").exists():
+                status, headers = 503, {}
             elif not repo or not (root / repo).is_dir():
                 status, headers = 404, {"X-Error-Code": "RepoNotFound"}
             elif revision not in (None, "main", COMMIT):
@@ -37,10 +42,16 @@ def serving(root):
                 body = json.dumps(
                     {"id": f"org/{repo}", "sha": COMMIT, "private": (root / repo / ".private").exists()}
                 ).encode()
-            elif api and not filename:
-                files = [path.relative_to(root / repo) for path in (root / repo).rglob("[!.]*") if path.is_file()]
+            elif api and (root / repo / filename).is_dir():
+                found = (root / repo / filename).glob("**/[!.]*" if "recursive=true" in self.path.lower() else "[!.]*")
+                files = [path.relative_to(root / repo) for path in found]
                 entries = [
-                    {"type": "file", "path": str(x), "size": (root / repo / x).stat().st_size, "oid": COMMIT}
+                    {
+                        "type": "file" if (root / repo / x).is_file() else "directory",
+                        "path": str(x),
+                        "size": (root / repo / x).stat().st_size,
+                        "oid": COMMIT,
+                    }
                     for x in files
                 ]
                 body = json.dumps(entries).encode()
@@ -54,7 +65,25 @@ def serving(root):
             self.reply(status, headers, body)
 
         def do_POST(self):
-            lines = [json.loads(x) for x in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
+            sent = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            if "/paths-info/" in self.path:
+                repo, asked = root / self.path.split("/")[4], parse_qs(sent)["paths"]
+                entries = [
+                    {
+                        "type": "file" if (repo / x).is_file() else "directory",
+                        "path": x,
+                        "size": (repo / x).stat().st_size,
+                        "oid": COMMIT,
+                    }
+                    for x in asked
+                    if (repo / x).exists()
+                ]
+                return self.reply(200, {}, json.dumps(entries).encode())
+            if "license: made-up" in sent and self.path == "/api/validate-yaml":
+                return self.reply(400, {}, json.dumps({"errors": [{"message": "license is unknown"}]}).encode())
+            if "/commit/" in self.path and (flaky := root / ".flaky").exists():
+                return flaky.unlink() or self.reply(503, {}, b"{}")
+            lines = [json.loads(x) for x in sent.splitlines()]
             name = lines[0]["name"] if self.path == "/api/repos/create" else [*self.path.split("/"), "", ""][4]
             url, status = f"http://{self.headers['Host']}/org/{name}", 200
             if self.headers["Authorization"] != f"Bearer {TOKEN}":

@@ -1,6 +1,7 @@
 """Runs commands, servers and the scripts in tests/scripts in processes of their own."""
 
 import gc
+import importlib.util
 import multiprocessing
 import os
 import re
@@ -37,6 +38,13 @@ def run(*command, cwd=None, **environment):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def handler_in(folder, **patches):
+    spec = importlib.util.spec_from_file_location("handler", folder / "handler.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    vars(module).update(patches)
+    return module.EndpointHandler(str(folder))
 
 
 def free_port():

@@ -112,6 +112,7 @@ def test_the_publishing_guide(here, saved, command, monkeypatch):
 
 
 def test_the_fusion_page():
+    assert yaml.safe_load(*blocks("votes.md", "yaml")) == yaml.safe_load((ROOT / "recipes/vote.yaml").read_text())
     assert yaml.safe_load(*blocks("fusion.md", "yaml")) == yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
     execute("fusion.md", model=tiny.flagship(), ids=tiny.ids(1, 9), dflash=tiny.dflash(), torch=torch)
 

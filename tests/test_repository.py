@@ -31,7 +31,7 @@ def test_the_flagship_builds_from_the_root_as_its_recipe_says():
     recipe = read_recipe(ROOT / "recipes" / "oblivion.yaml")
     assert config.host == recipe.host
     for seam, wanted in zip(config.seams, recipe.seams, strict=True):
-        assert vars(wanted).items() <= vars(seam).items()
+        assert {name: x for name, x in wanted.settings().items() if x is not None}.items() <= vars(seam).items()
     read_per_token = (model.host.model.language_model.layers, model.host.lm_head, model.seams)
     assert round(sum(x.numel() for part in read_per_token for x in part.parameters()) / 1e9, 1) == 38.6
     assert model.host.model.vision_tower.num_parameters() > 1.8e9

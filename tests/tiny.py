@@ -168,14 +168,18 @@ def scramble(model, seed=0):
     """Unit gain for matrices, and every norm weight, bias and output stitch moved off its neutral value."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if name.endswith("vote.share"):
+            tensor.copy_(torch.tensor([0.9, 0.5]))
+        elif tensor.ndim > 1:
             tensor.copy_(noise * tensor.shape[-1] ** -0.5)
         elif "k_norm" in name or "q_norm" in name:
             tensor.mul_(0.5).add_(0.1 * noise)  # Gemma 4 does not scale its scores, and would saturate
         elif "A_log" in name:
             tensor.copy_(noise - 2)  # slow decay, so that old recurrent state matters
-        elif tensor.is_floating_point():
+        else:
             tensor.add_(0.2 * noise)
     return model.eval()
 
@@ -204,6 +208,23 @@ def flagship():
 def attention_only():
     """Learned positions and tied embeddings in the host, and two seams after one layer."""
     return fusion(gpt2(), seam("llama", llama(), 0, 1, 1), seam("gemma", gemma(), 3, 5, 1))
+
+
+def voting():
+    """Two votes and a cut, in a host that sees. One voter also writes, and the other has a vocabulary of its own."""
+    other = llama(vocab_size=VOCAB - 16, tie_word_embeddings=True)
+    writer = {"after_layer": -1, "votes": True, "stitch_width": 12, "learned_gate": True, "head": {"softcap": 4.0}}
+    model = fusion(
+        glimmer(),
+        {"name": "voter", "donor_config": other, "head": {"tied": True}, "gate": 0.8},
+        {"name": "writer", "donor_config": gemma(num_hidden_layers=3, layer_types=gemma().layer_types[:3]), **writer},
+        seam("cut", llama(), 1, 2, 1),
+        head={"scale": 1.7, "softcap": 5.0},
+    )
+    tables = model.seams["voter"]
+    tables.tokens.pieces[40:80, 1] = torch.arange(100, 140)
+    tables.vote.host_groups[40:80] = tables.vote.donor_groups[40:80] = torch.arange(80, 120).int()
+    return model
 
 
 def rnj1(**changes):
@@ -238,6 +259,7 @@ def omni_host():
 MODELS = {
     "flagship": flagship,
     "attention_only": attention_only,
+    "voting": voting,
     "rnj1": rnj1,
     "step3p5": step3p5,
     "own_parents": own_parents,

@@ -3,17 +3,20 @@
 import hashlib
 import shutil
 from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..base_loss import IGNORED
 from ..data.rows import Row
+from ..utils.files import read_tensors
 from .ranks import rank, world_size
 
 
@@ -23,20 +26,23 @@ def _key(ids: Tensor, labels: Tensor) -> tuple[str, int]:
     return hashlib.sha256(torch.stack([ids, labels])[:, :length].long().cpu().numpy().tobytes()).hexdigest(), length
 
 
-def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> None:
+def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> ExitStack:
     """Cache the lowest seam's block, if nothing that feeds it trains, and if the rows that repeat fit the disk.
 
     A stored output is always preferred to a fresh one, so a resumed run sees the same numbers as an unbroken one.
+    Caching ends when the result is closed.
     """
-    seam = min(model.seams.values(), key=lambda seam: seam.config.after_layer)
+    writing, undo = (seam for seam in model.seams.values() if seam.output_stitch is not None), ExitStack()
+    if (seam := min(writing, key=lambda seam: seam.config.after_layer)).config.is_whole:
+        return undo
     feeding = (weight for part in (model.host, seam.input_stitch, seam.block) for weight in part.parameters())
     if not seam.config.layers or any(x.requires_grad for x in feeding) or any("messages" in row for row in rows):
-        return
+        return undo
     counts = Counter(_key(row["input_ids"], row["labels"]) for row in rows)
     repeated = {key for key, count in counts.items() if count > 1}
     needed = 4 * seam.config.donor_config.hidden_size * sum(length for _, length in repeated) * world_size()
     if not repeated or needed > shutil.disk_usage(folder.parent).free / 2:
-        return
+        return undo
     folder.mkdir(exist_ok=True)
     keys: list[tuple[str, int]] = []
     read_block = seam.read_block
@@ -49,12 +55,15 @@ def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> 
         fresh = None if all(file.exists() for file in files) else read_block(entering, **block_inputs)
         outputs = []
         for index, (key, file) in enumerate(zip(keys, files, strict=True)):
-            output = load_file(file)["output"] if file.exists() else fresh[index, : key[1]]  # type: ignore[index]
+            output = read_tensors(file)["output"] if file.exists() else fresh[index, : key[1]]  # type: ignore[index]
             if key in repeated and not file.exists():
-                save_file({"output": output.contiguous()}, file.with_suffix(".partial"))
-                file.with_suffix(".partial").rename(file)
+                with suppress(SafetensorError, OSError):  # the disk is full, so the block will run again
+                    save_file({"output": output.contiguous()}, file.with_suffix(".partial"))
+                    file.with_suffix(".partial").rename(file)
             outputs.append(output.to(entering.device))
         return pad_sequence([*outputs, entering[0].to(outputs[0])], batch_first=True)[:-1]
 
-    model.register_forward_pre_hook(note_rows, with_kwargs=True)
+    undo.enter_context(model.register_forward_pre_hook(note_rows, with_kwargs=True))
     seam.read_block = read_cached
+    undo.callback(delattr, seam, "read_block")
+    return undo

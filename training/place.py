@@ -16,21 +16,25 @@ from ..checkpoints.loading import load_model
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..checkpoints.writer import ShardWriter, finish_copy
-from ..data.documents import read_documents
-from ..data.rows import prepare
+from ..data.documents import Documents
+from ..data.rows import RowMaker
 from ..utils.console import note, progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
-from ..utils.models import input_device
+from ..utils.models import on_device_of
 from .balancing import plan_placement
+from .scoring import parts_of
 
 
 def place(
-    model: PathLike,
+    model: Any,
     out: PathLike,
     *,
     ranks: int,
-    data: PathLike | None = None,
+    data: Any = None,
     loads: Mapping[str, Sequence[float] | Tensor] | None = None,
+    column: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
 ) -> Path:
     """Write a copy of `model` that computes the same, with its experts in an order that balances `ranks` ranks.
 
@@ -40,11 +44,14 @@ def place(
         ranks: The `ep_size` at which it will be loaded.
         data: Data on which to count each expert's tokens. The model runs over all of it.
         loads: In place of `data`, counts by layer, such as `BalanceExperts.loads`.
+        column: The data's column to read, if it has none of the usual forms.
+        device: Where the count runs.
+        dtype: That in which it runs. The copy keeps the model's own.
     """
     require_positive(ranks=ranks)
     if (data is None) == (loads is None):
         raise InputError("Give either data or loads.")
-    out, reader = require_new(out), Reader(source := Source(model))
+    out, reader = require_new(out), Reader(source := Source(model, device=device, dtype=dtype))
     sizes = {name: x.experts.num_experts for name, x in reader.model.named_modules() if _is_mixture(x)}
     if not sizes:
         raise InputError(f"{model} has no routed experts.")
@@ -52,7 +59,9 @@ def place(
         raise InputError(f"{min(uneven)} experts cannot be shared equally between {ranks} ranks.")
     require_space(out, source.weight_bytes())
     counted = (
-        _count(source, data) if data is not None else {name: torch.as_tensor(x) for name, x in (loads or {}).items()}
+        _count(source, Documents(data, column))
+        if data is not None
+        else {name: torch.as_tensor(x) for name, x in (loads or {}).items()}
     )
     if wrong := [name for name, load in counted.items() if load.shape != (sizes.get(name),)]:
         raise InputError(f"These loads fit no layer of {model}: {name_some(wrong)}.")
@@ -89,20 +98,20 @@ def _busiest(load: Tensor, ranks: int) -> float:
 
 
 @torch.no_grad()
-def _count(source: Source, data: PathLike) -> dict[str, Tensor]:
-    rows, collate = prepare(read_documents(data), source, None)
-    model = load_model(source, widen=True)
+def _count(source: Source, documents: Documents) -> dict[str, Tensor]:
+    maker, model = RowMaker(source, None), load_model(source, widen=True)
     counts: dict[str, Tensor] = {}
 
     def add(name: str, experts: Any, args: tuple) -> None:
         counts[name] = counts.get(name, 0) + args[1].flatten().bincount(minlength=experts.num_experts).cpu()
 
-    with ExitStack() as hooks, progress("Counting tokens", len(rows)) as advance:
+    with ExitStack() as hooks, progress("Counting tokens", 1) as advance:
         for name, module in model.named_modules():
             if _is_mixture(module):
                 hooks.enter_context(module.experts.register_forward_pre_hook(partial(add, name)))
-        for row in rows:
-            batch = {key: x.to(input_device(model)) for key, x in collate([row]).items() if key != "labels"}
-            model(**batch, use_cache=False, logits_to_keep=1)
-            advance(1)
+        for rows, share in parts_of(documents, maker):
+            for row in rows:
+                batch = {key: x for key, x in maker.collate([row]).items() if key != "labels"}
+                model(**on_device_of(model, batch), use_cache=False, logits_to_keep=1)
+                advance(share / len(rows))
     return counts

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,11 +29,17 @@ def asked_for_fsdp() -> bool:
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
+@cache
+def _patient() -> Any:
+    """A group in which to wait for the first rank, which may write for hours. The usual one gives up in minutes."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
 def agreed(value: Any) -> Any:
     """The first rank's value. The others wait for it."""
     values = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(values)
+        dist.broadcast_object_list(values, group=_patient())
     return values[0]
 
 
@@ -40,8 +48,13 @@ def on_first_rank(context: Callable[[], AbstractContextManager]) -> Iterator[Any
     """Enter a context on the first rank, and give all its value. It ends when all have come to the end of the block."""
     with ExitStack() as stack:
         yield agreed(stack.enter_context(context()) if rank() == 0 else None)
-        if world_size() > 1:
-            dist.barrier()
+        wait_for_all()
+
+
+def wait_for_all() -> None:
+    """Go on when every rank has come here."""
+    if world_size() > 1:
+        dist.barrier(_patient())
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Writes a trained model a tensor at a time, so that no rank ever holds all of it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,14 +12,17 @@ from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..checkpoints.writer import ShardWriter, finish_copy, layout_of
 from ..utils.files import new_folder
-from .ranks import on_first_rank, rank, whole
+from .ranks import on_first_rank, rank, wait_for_all, whole
 
 
 @torch.no_grad()
-def save_trained(model: PreTrainedModel, changed: set[str], source: Source, out: Path) -> None:
+def save_trained(
+    model: PreTrainedModel, changed: set[str], source: Source, out: Path, add: Callable[[Path], None]
+) -> None:
     """Take the `changed` tensors from `model`, and the rest from `source`, with any LoRA merged into them.
 
-    What did not train therefore keeps its stored precision, even if it was quantised or cast for the run.
+    What did not train therefore keeps its stored precision, even if it was quantised or cast for the run. `add`
+    puts more files into the folder before it appears.
     """
     reader, live = Reader(source), {name.replace(".base_layer.", "."): x for name, x in model.state_dict().items()}
     adapted = {
@@ -39,6 +43,7 @@ def save_trained(model: PreTrainedModel, changed: set[str], source: Source, out:
             writer.add(name, tensor)
 
         for name in filter(changed.__contains__, names):
+            wait_for_all()  # or the others would wait inside the gather while a shard is written
             tensor = whole(live[name])
             if rank() == 0:
                 write(name, tensor)
@@ -46,3 +51,4 @@ def save_trained(model: PreTrainedModel, changed: set[str], source: Source, out:
             for name, tensor in reader.read(name for name in names if name not in changed):
                 write(name, tensor)
             finish_copy(writer, reader.model, source)
+            add(folder)

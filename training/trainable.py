@@ -1,5 +1,7 @@
 """Chooses what trains: stitches, attached towers, LoRA or everything. Also turns a fusion into a control."""
 
+import itertools
+import re
 import warnings
 
 import torch
@@ -9,12 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ..base_errors import InputError
 from ..base_families import find_layers
-from ..base_sharding import ROUTERS
+from ..base_sharding import ROUTERS, STITCHES
 from ..configuration_oblivion import CONTROLS
-from ..utils.models import seams_of
+from ..utils.models import has_attached_towers, seams_of
 from .ranks import whole
 
 TOWERS = ("model.vision_", "model.audio_tower.")
+DROPS = re.compile(r"dropout|layerdrop|drop_path|drop_prob|pdrop|jitter")
 
 
 def mark_control(config: PreTrainedConfig, control: str) -> None:
@@ -29,28 +32,51 @@ def mark_control(config: PreTrainedConfig, control: str) -> None:
 
 @torch.no_grad()
 def reset_control(model: PreTrainedModel, seed: int) -> set[str]:
-    """Clear the output stitches, and initialise any blocks as for pre-training. Returns the tensors' names."""
+    """Clear the output stitches and votes, and initialise any blocks anew. Returns the tensors' names."""
     set_seed(seed)
     for seam in model.seams.values():
-        seam.output_stitch.weight.zero_()
-        seam.output_stitch.bias.zero_()
+        for last in filter(None, (seam.output_stitch, seam.gate_stitch, seam.vote and seam.vote.weigh)):
+            last.weight.zero_()
+            last.bias.zero_()
         for part in (*seam.block.modules(), *seam.block.parameters()):
             part._is_hf_initialized = False
-        if seam.config.layers:
+        if seam.config.layers or seam.config.is_whole:
             seam.block.initialize_weights()
+        if seam.vote is not None:
+            seam.vote.share.zero_()
+            seam.vote.head.reset_parameters()
     return {f"seams.{name}" for name in model.seams.state_dict()}
 
 
-def thaw_stitches(model: PreTrainedModel, calibrated_too: bool) -> None:
-    """Train the stitches, in fp32, where small updates survive, and whole on every rank."""
-    for seam in model.seams.values():
-        thawed = ["output_stitch"] + ["input_stitch"] * (calibrated_too or not seam.config.calibrated)
-        for name in thawed if seam.config.gate else []:
-            old = getattr(seam, name)
+def freeze_pretrained(model: PreTrainedModel) -> list[str]:
+    """Freeze all but what `oblivion train` trains by default: stitches, votes and attached towers.
+
+    Those are widened to fp32, so train a half-precision model with `bf16=True`. Returns their names.
+    """
+    config = getattr(model, "config", None)
+    if not isinstance(model, PreTrainedModel) or not (seams_of(config) or has_attached_towers(config)):
+        raise InputError("freeze_pretrained takes a loaded fusion, or a model with attached towers.")
+    model.requires_grad_(False)
+    if has_attached_towers(config):
+        thaw(model, [name for name, _ in model.named_parameters() if any(x in name for x in TOWERS)])
+    if seams_of(config):
+        thaw_seams(model, calibrated_too=False)
+    return [name for name, weight in model.named_parameters() if weight.requires_grad]
+
+
+def thaw_seams(model: PreTrainedModel, calibrated_too: bool) -> None:
+    """Train the stitches and votes, in fp32, where small updates survive, and whole on every rank."""
+    for seam in (seam for seam in model.seams.values() if seam.config.gate):
+        for owner, name in itertools.product((seam, seam.vote), STITCHES):
+            old = getattr(owner, name, None)
+            if old is None or (name == "input_stitch" and seam.config.calibrated and not calibrated_too):
+                continue
             new = nn.Linear(old.in_features, old.out_features, old.bias is not None, device="meta")
             new.load_state_dict({key: whole(x).float() for key, x in old.state_dict().items()}, assign=True)
             # Under FSDP the old module keeps its shards. Otherwise it may carry hooks that move its inputs.
-            setattr(seam, name, new if hasattr(old.weight, "full_tensor") else _refilled(old, new))
+            setattr(owner, name, new if hasattr(old.weight, "full_tensor") else _refilled(old, new))
+        if seam.vote is not None:
+            thaw(seam.vote, ["share"])
 
 
 def _refilled(old: nn.Module, new: nn.Module) -> nn.Module:
@@ -63,7 +89,7 @@ def thaw(model: nn.Module, names: list[str]) -> None:
     """Train these weights, in fp32."""
     for name in names:
         weight = model.get_parameter(name).requires_grad_()
-        if weight.dtype != torch.float32:
+        if weight.dtype != torch.float32 and not hasattr(weight, "full_tensor"):  # a shard cannot change its dtype
             weight.data = weight.data.float()
 
 
@@ -71,8 +97,11 @@ def settle_frozen(model: PreTrainedModel) -> None:
     """Prepare the layers that do not train, which may be quantised, to pass gradients to those that do."""
     model.is_quantized = False  # or `Trainer` would insist that what trains is an adapter of PEFT's
     for module in model.modules():
+        # Frozen layers have nothing to regularise, and the stitches should see what they will see later.
+        for owner in (module, getattr(module, "config", module)):
+            vars(owner).update({key: 0.0 for key, x in vars(owner).items() if DROPS.search(key) and type(x) is float})
         if isinstance(module, nn.Dropout):
-            module.p = 0.0  # frozen layers have nothing to regularise, and the stitches should see what they will
+            module.p = 0.0
         elif isinstance(module, nn.Linear):
             module.train()  # or on a CPU bitsandbytes would repack it, for inference only
 

@@ -4,17 +4,17 @@ import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import (
-    PreTrainedConfig,
     Trainer,
     TrainerCallback,
     TrainerControl,
@@ -22,12 +22,15 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..base_config import VersionedConfig
-from ..base_errors import InputError, brief
+from ..base_errors import InputError
 from ..checkpoints.loading import uses_bfloat16
-from ..utils.files import new_folder
+from ..checkpoints.source import Source
+from ..utils.console import note
+from ..utils.files import new_folder, read_json, read_tensors
 from .ranks import agreed, local, on_first_rank, rank, whole, world_size
 from .settings import Settings
 from .whitening import Coordinates
@@ -41,43 +44,55 @@ def checkpoints_in(run: Path) -> list[Path]:
     return sorted(run.glob("checkpoint-*"), key=lambda path: int(path.name.rpartition("-")[2]))
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, reader: Callable[[Path], Any] = read_tensors) -> Any:
     try:
-        return load_file(path)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise InputError(f"{path} is damaged ({brief(error)}). Remove {path.parent} to start again.") from None
+        return reader(path)
+    except InputError as error:
+        raise InputError(f"{error} Remove {path.parent} to start again.") from None
 
 
-def arguments_for(run: Path, config: PreTrainedConfig, settings: Settings) -> TrainingArguments:
+def _trackers(names: str | Sequence[str]) -> list[str]:
+    names = [name for name in ([names] if isinstance(names, str) else names) if name != "none"]
+    if missing := set(names) - set(installed := get_available_reporting_integrations()):
+        raise InputError(f"report_to names {min(missing)}, which is not among the installed trackers: {installed}.")
+    return names
+
+
+def arguments_for(run: Path, source: Source, settings: Settings) -> TrainingArguments:
     """One pass over the rows as they come. `StepCallback` decides when to save."""
-    on_cpu, together = not torch.cuda.is_available(), world_size() > 1
+    on_cpu, together = not source.on_gpu, world_size() > 1
+    if on_cpu and torch.device(source.device or "cpu").type != "cpu":
+        raise InputError(f"Training runs on the CPU or on CUDA, not on {source.device}.")
     arguments = TrainingArguments(
         output_dir=str(run),
         num_train_epochs=1,
         train_sampling_strategy="sequential",
         per_device_train_batch_size=settings.batch_size,
         use_cpu=on_cpu,
-        bf16=uses_bfloat16(config),
+        bf16=uses_bfloat16(source),
         ddp_backend="gloo" if on_cpu and together else None,
-        ddp_find_unused_parameters=not isinstance(config, VersionedConfig),  # a stock model's towers may be idle
+        ddp_find_unused_parameters=not isinstance(source.config, VersionedConfig),  # a stock model's towers may be idle
         activation_checkpointing=settings.activation_checkpointing,
         seed=settings.seed,
         save_strategy="no",
-        logging_steps=10,
         disable_tqdm=True,
         dataloader_pin_memory=False,
         remove_unused_columns=False,
-        report_to="none",
+        report_to=_trackers(settings.report_to),
     )
+    if not (on_cpu or together) and (index := torch.device(source.device or "cuda").index):
+        vars(arguments)["_setup_devices"] = arguments.distributed_state.device = torch.device("cuda", index)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # one process spreads the layers over its GPUs, and copies none
     return arguments
 
 
 class StepCallback(TrainerCallback):
-    """Seeds each step from its number, so that checkpoints need no random state, and saves by the clock."""
+    """Seeds each step from its number, so that checkpoints need no random state. Also saves, and shows the loss."""
 
-    def __init__(self, save_minutes: float, advance: Callable[[float], None]) -> None:
+    def __init__(self, save_minutes: float, advance: Callable[..., None]) -> None:
         self.interval, self.saved_at, self.advance = 60 * save_minutes, time.monotonic(), advance
+        self.unsaid: list[float] = []
+        self.said_at = self.saved_at
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -94,6 +109,21 @@ class StepCallback(TrainerCallback):
         if agreed(time.monotonic() - self.saved_at >= self.interval):
             control.should_save, self.saved_at = True, time.monotonic()
 
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
+        if "loss" in logs:
+            self.unsaid.append(logs["loss"])
+            self.advance(0, f"Training, loss {logs['loss']:.3f}")
+            if 10 * len(self.unsaid) * args.logging_steps >= state.max_steps or time.monotonic() > self.said_at + 30:
+                note(f"Step {state.global_step:,} of {state.max_steps:,}: loss {fmean(self.unsaid):.4f}")
+                self.unsaid, self.said_at = [], time.monotonic()
+
+
+def divisible(collate: Callable[[list], dict[str, Any]], rows: list) -> dict[str, Any]:
+    """A batch that can be made again in parts of so many rows."""
+    return collate(rows) | {"parts": lambda size: [collate(rows[at : at + size]) for at in range(0, len(rows), size)]}
+
 
 class LeanTrainer(Trainer):
     """Saves the trained tensors and their optimizer state by name, and keeps the latest checkpoint alone.
@@ -104,6 +134,7 @@ class LeanTrainer(Trainer):
     def choose(self, trained: dict[str, nn.Parameter], rates: dict[str, float], stitches: list[Coordinates]) -> None:
         """Say what trains, at which peak rates, and which stitches step in coordinates of their own."""
         self.trained, groups = trained, defaultdict(list)
+        self.rows_at_once = self.args.per_device_train_batch_size
         self.part = rank() if any(isinstance(weight, DTensor) for weight in trained.values()) else 0
         for name, weight in trained.items():
             groups[rates[name], type(weight)].append(weight)  # one kernel cannot serve sharded and whole tensors
@@ -113,6 +144,30 @@ class LeanTrainer(Trainer):
         for stitch in stitches:
             self.optimizer.register_step_pre_hook(stitch.enter)
             self.optimizer.register_step_post_hook(stitch.leave)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """Out of memory, take the step again in smaller parts, and at last with its layers recomputed."""
+        parts, step = inputs.pop("parts"), super().training_step
+        while True:
+            batches = (
+                [inputs] if self.rows_at_once == self.args.per_device_train_batch_size else parts(self.rows_at_once)
+            )
+            with suppress(torch.OutOfMemoryError):  # whose traceback holds the step's tensors, so it must end first
+                return torch.stack([step(model, batch, num_items_in_batch) for batch in batches]).sum()
+            model.zero_grad()
+            self._make_do()
+
+    def _make_do(self) -> None:
+        if world_size() > 1 or (self.rows_at_once == 1 and self.model.is_activation_checkpointing):
+            raise InputError(
+                "A step does not fit in GPU memory. The run's checkpoint is kept. Try --activation-checkpointing, with "
+                "which it resumes, or else --quantize, or a smaller --seq-len or --batch-size."
+            )
+        if self.rows_at_once == 1:
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
+        self.rows_at_once = -(-self.rows_at_once // 2)
+        how = " and recomputes its layers" * self.model.is_activation_checkpointing
+        note(f"Out of memory. Each step now takes {self.rows_at_once} rows at a time{how}, to the same result.")
 
     def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._clip_grad_norm(*args, **kwargs)
@@ -140,6 +195,7 @@ class LeanTrainer(Trainer):
     @torch.no_grad()
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         saved = _read(Path(resume_from_checkpoint) / WEIGHTS.format(rank=self.part))
+        _read(Path(resume_from_checkpoint) / TRAINER_STATE_NAME, read_json)
         for name, weight in self.trained.items():
             local(weight).copy_(saved[name])
 

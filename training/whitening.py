@@ -94,8 +94,8 @@ class Coordinates:
 def measure(
     model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor]
 ) -> dict[str, Coordinates]:
-    """The coordinates for each seam whose gate is open, from the tokens of these batches that have a target."""
-    moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate}
+    """The coordinates for each seam that writes, from the tokens of these batches that have a target."""
+    moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate and seam.output_stitch}
 
     def see_stream(own: _Moments, seam: nn.Module, args: tuple) -> None:
         own.spreads.append(args[0][counted.to(args[0].device)].float().std(0, correction=0).median())

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..base_errors import InputError
+from ..base_errors import InputError, brief
 from .console import size
 
 PathLike = str | os.PathLike[str]
@@ -50,6 +50,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def read_tensors(path: Path) -> dict[str, Any]:
+    """A safetensors file."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file  # only now, so that the command line starts without PyTorch
+
+    try:
+        return load_file(path)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise InputError(f"{path} is missing, cut off or damaged: {brief(error)}.") from None
+
+
 def write_text(path: Path, text: str) -> None:
     """Write a UTF-8 file that appears, or changes, all at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +74,8 @@ def write_text(path: Path, text: str) -> None:
 
 def require_new(out: PathLike) -> Path:
     """`out` as a path that nothing occupies."""
+    if not isinstance(out, str | os.PathLike):
+        raise InputError(f"The output needs a path, not a {type(out).__name__}.")
     path = Path(out).expanduser()
     if os.path.lexists(path):
         raise InputError(f"{out} already exists. Choose a new name, or remove it.")
@@ -99,11 +112,17 @@ def new_folder(out: PathLike) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)  # left by a killed command
             draft.mkdir()
             yield draft
+            usual = draft.stat().st_mode & 0o666  # as the user's umask has it. safetensors makes its files private
+            for path in draft.rglob("*"):
+                if path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1:
+                    path.chmod(usual)
             draft.rename(require_new(out))
         except Exception as error:
             # safetensors and tokenizers report this with error classes of their own.
             if os.strerror(errno.ENOSPC) in str(error):
                 raise InputError(f"The disk filled up while writing {out}, so it was not made.") from error
+            if "(os error " in str(error):
+                raise InputError(f"{out} cannot be written, so it was not made: {brief(error)}") from error
             raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

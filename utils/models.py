@@ -1,5 +1,7 @@
 """Questions about a model or its config, whether or not it is a fusion."""
 
+from typing import Any
+
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -17,9 +19,19 @@ def seams_of(config: PreTrainedConfig) -> list:
     return getattr(config, "seams", [])
 
 
+def has_attached_towers(config: PreTrainedConfig) -> bool:
+    """Whether its towers came from `oblivion attach`, and so are ours to train."""
+    return host_of(config).model_type == "oblivion_muse_spark" and not host_of(config).is_native
+
+
 def input_device(model: PreTrainedModel) -> torch.device:
     """Where to put a batch. An offloaded model moves it on by itself."""
     return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def on_device_of(model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
+    """The batch, with its tensors where the model takes them."""
+    return {key: x.to(input_device(model)) if isinstance(x, torch.Tensor) else x for key, x in batch.items()}
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -39,3 +51,12 @@ def require_towers(config: PreTrainedConfig, messages: Messages) -> set[str]:
     if missing := kinds - modalities(config):
         raise InputError(f"This model takes no {min(missing)}. `oblivion attach` gives a text model towers.")
     return kinds
+
+
+def require_known(largest_id: int, config: PreTrainedConfig) -> None:
+    """Refuse a token that the tokenizer has and the model lacks."""
+    if largest_id >= (known := config.get_text_config().vocab_size):
+        raise InputError(
+            f"The tokenizer makes token {largest_id:,}, and the model has only {known:,}. Its embeddings must grow "
+            "with `resize_token_embeddings` when tokens are added."
+        )

@@ -30,6 +30,7 @@ ARGUMENTS = {
     "_update_model_kwargs_for_generation": "",
     "_prepare_static_cache": "",
     "_prepare_cache_for_generation": "generation_config model_kwargs",
+    "_prefill": "input_ids generation_config model_kwargs",
     "_valid_auto_compile_criteria": "",
     "_clip_grad_norm": "",
     "_save_checkpoint": "model trial",

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import oblivion
+from oblivion.checkpoints.source import Source
 
 
 def publish(name, folder, **options):
@@ -99,3 +101,15 @@ def test_a_checkpoint_without_its_draft_layers_is_refused(tmp_path):
     with pytest.raises(oblivion.InputError, match=r"lacks tensors.*layers\.5\."):
         oblivion.adopt(file.parent, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_published_model_with_no_end_token_and_a_template_in_json_chats_and_stops(saved, tmp_path):
+    folder = shutil.copytree(saved("qwen3_omni"), tmp_path / "published")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (folder / "generation_config.json").write_text('{"eos_token_id": null}')
+    tokenizer = Source(folder).tokenizer()
+    adopted = oblivion.Qwen3OmniForCausalLM.from_pretrained(oblivion.adopt(folder, tmp_path / "adopted"))
+    assert tokenizer.chat_template == template
+    assert adopted.generation_config.eos_token_id == tokenizer.eos_token_id is not None

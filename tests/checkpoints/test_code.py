@@ -50,8 +50,12 @@ def test_a_folder_has_flat_imports_and_no_other_models_class(name, saved, tmp_pa
             assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
 
 
-def test_a_fusion_of_stock_models_is_small(saved):
-    assert sum(text.count("\n") for text in code(saved("attention_only")).values()) < 3400
+@pytest.mark.parametrize(("family", "lines"), [("gpt2", 3100), ("llama", 3900)])  # only Llama has attention kernels
+def test_a_fusion_of_stock_models_is_small(family, lines, tmp_path):
+    config = getattr(tiny, family)()
+    (model := tiny.fusion(config, tiny.seam("cut", config, 1, 2, 1))).save_pretrained(tmp_path)
+    assert sum(text.count("\n") for text in code(tmp_path).values()) < lines
+    assert load(tmp_path).fast_paths() == model.fast_paths()
 
 
 def test_the_folders_own_code_has_the_same_fast_paths_and_saves_itself_again(model, tmp_path):
@@ -76,7 +80,7 @@ def test_saving_the_config_again_keeps_the_code(saved, tmp_path):
     [
         ("fast_sdpa.py", "forward(module, query,", "forward(module, -query,"),
         ("step3p5_experts.py", "(self, *inputs)\n\n", "(self, *inputs) * 2\n\n"),
-        ("modeling_oblivion.py", "self.seams[name](stream, gate,", "self.seams[name](stream, gate / 2,"),
+        ("oblivion_body.py", "(stream, self.gates[name],", "(stream, self.gates[name] / 2,"),
     ],
     ids=lambda text: text[:12],
 )

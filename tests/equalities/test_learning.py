@@ -34,7 +34,8 @@ def test_the_loss_in_pieces_equals_the_plain_loss(model, monkeypatch):
     ids = tiny.ids(2, 12)
     inputs = {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)}
     want, rows = tiny.gradients(model, **inputs), []
-    monkeypatch.setattr(base_loss, "PIECE", 5 * tiny.VOCAB)
+    votes = any(seam.votes for seam in getattr(model.config, "seams", []))
+    monkeypatch.setattr(base_loss, "PIECE", 5 * tiny.VOCAB * (8 if votes else 1))
     model.get_output_embeddings().register_forward_hook(lambda _, args, out: rows.append(out.numel() // tiny.VOCAB))
     tiny.close(tiny.gradients(model, **inputs), want)
     assert max(rows) == 5

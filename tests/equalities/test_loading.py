@@ -59,9 +59,10 @@ def test_a_bad_tensor_is_named(model, fault, tmp_path):
 def test_a_later_format_is_refused(model, tmp_path):
     model.save_pretrained(tmp_path)
     fields = json.loads((tmp_path / "config.json").read_text())
-    assert fields["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(fields | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format_version 2"):
+    assert fields["format_version"] == 1 + any(seam.get("votes", False) for seam in fields.get("seams", []))
+    later = 3 if "seams" in fields else 2
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"format_version": later}))
+    with pytest.raises(ValueError, match=f"format_version {later}"):
         type(model).from_pretrained(tmp_path)
 
 
@@ -79,8 +80,8 @@ def test_disk_offload_gives_the_unsplit_logits(model, split, tmp_path):
     model.save_pretrained(tmp_path / "model")
     parts = unsplittable_parts(model, model._no_split_modules)
     places = {name: "disk" if n % 2 == (split == "odd") else "cpu" for n, name in enumerate(parts)}
-    if tied := model.all_tied_weights_keys.get("lm_head.weight"):
-        places["lm_head"] = places[tied.removesuffix(".weight")]
+    for head, table in model.all_tied_weights_keys.items():
+        places[next(part for part in places if head.startswith(f"{part}."))] = places[table.removesuffix(".weight")]
     budget = {"cpu": model.get_memory_footprint() * 2 // 3}
     options = {"device_map": "auto", "max_memory": budget} if split == "auto" else {"device_map": places}
     loaded = type(model).from_pretrained(tmp_path / "model", offload_folder=tmp_path / "offload", **options)

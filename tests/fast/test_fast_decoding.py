@@ -13,11 +13,23 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graphs, sdpa
+from oblivion.fast import graph_cache, graphs, sdpa
+from oblivion.fast.switch import KernelError
+from oblivion.modeling_step3p5 import Drafter
 
 pytest.importorskip("triton")
 
-from oblivion.fast import delta_net, install, kernel_decode, modules, replacement
+from oblivion.fast import (
+    attention,
+    delta_net,
+    install,
+    kernel_attend,
+    kernel_decode,
+    kernel_delta,
+    kernel_rows,
+    modules,
+    replacement,
+)
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -41,14 +53,15 @@ def padded(rows, tokens):
 
 
 def test_replay_gives_the_same_logits_and_leaves_an_ordinary_cache(model, captures, monkeypatch):
-    monkeypatch.setattr(graphs, "GRAPH_TOKENS", 6)
+    for module in (graphs, graph_cache):
+        monkeypatch.setattr(module, "GRAPH_TOKENS", 6)
     if GPU:
         model.set_experts_implementation("batched_mm")  # in fp32 the others wait for the host
     outputs = [
         model.to(DEVICE).generate(**padded(2, 7), max_new_tokens=15, disable_compile=x, **OPTIONS)
         for x in (False, True)
     ]
-    assert len(captures) == 2
+    assert len(captures) in (2, 3)  # the slots run out
     tiny.close(*(output.logits for output in outputs), 1e-3)
     mask = torch.nn.functional.pad(padded(2, 7)["attention_mask"], (0, 17), value=1)
     tiny.close(*(model(padded(2, 3)["input_ids"], mask, cache=output.cache).logits for output in outputs), 1e-3)
@@ -60,6 +73,65 @@ def test_replay_stops_where_plain_decoding_does(captures):
     got, want = (model.generate(**inputs, **options, disable_compile=x) for x in (False, True))
     assert torch.equal(got.sequences, want.sequences)
     tiny.close([layer.keys for layer in got.cache.layers], [layer.keys for layer in want.cache.layers], 1e-3)
+
+
+def test_a_second_call_reuses_the_graph_until_the_model_changes(captures):
+    model = tiny.fusion(
+        tiny.llama(), tiny.seam("cut", tiny.llama(), 1, 2, 1), {"name": "v", "donor_config": tiny.llama()}, head={}
+    )
+    model.to(DEVICE)
+
+    def check(tokens, captured, **options):
+        inputs = padded(2, tokens) | OPTIONS | options | {"max_new_tokens": 9}
+        got, want = (model.generate(**inputs, disable_compile=x) for x in (False, True))
+        tiny.close(got.logits, want.logits, 1e-3)
+        assert len(captures) == captured
+        return got.cache.layers[0].keys
+
+    first = check(12, 1)
+    held = first.clone()
+    check(5, 1)
+    assert torch.equal(first, held)
+    check(5, 2, gates=0.5)
+    model.config.seams[0].gate = 0.2
+    check(5, 3)
+    model.host.lm_head.weight = torch.nn.Parameter(-model.host.lm_head.weight)
+    check(5, 4)
+
+
+def drafts_and_plain(model, ids, **drafting):
+    options = OPTIONS | {"max_new_tokens": 24, "attention_mask": torch.ones_like(ids)}
+    got, want = model.generate(ids, **options, **drafting), model.generate(ids, **options, disable_compile=True)
+    assert torch.equal(got.sequences, want.sequences)
+    tiny.close(got.logits, want.logits, TOLERANCE)
+
+
+@pytest.mark.parametrize("slots", [16, 1024])
+@pytest.mark.parametrize("name", ["attention_only", "voting", "rnj1", "step3p5", "qwen3_omni"])
+def test_drafts_are_checked_in_graphs_and_change_nothing(name, slots, captures, monkeypatch):
+    for module in (graphs, graph_cache):
+        monkeypatch.setattr(module, "GRAPH_TOKENS", slots)
+    model, ids = tiny.MODELS[name]().to(DEVICE), tiny.ids(1, 5).repeat(1, 3).to(DEVICE)
+    model.set_experts_implementation("batched_mm")
+    assistant = copy.deepcopy(model)
+    for weight in assistant.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    stock = tiny.stock(tiny.llama()).to(DEVICE)
+    ways = [{"prompt_lookup_num_tokens": 5}, {"assistant_model": assistant}, {"assistant_model": stock}]
+    for drafting in ways + [{"use_mtp": True}] * (name == "step3p5"):
+        captures.clear(), graphs._kept.clear()
+        drafts_and_plain(model, ids, **drafting)
+        assert len(captures) >= 1 + ("assistant_model" in drafting)
+
+
+def test_draft_layers_say_in_graphs_what_they_say_without(captures, monkeypatch):
+    model, said, drafts = tiny.step3p5(experts_implementation="batched_mm").to(DEVICE), [], Drafter.get_candidates
+    monkeypatch.setattr(Drafter, "get_candidates", lambda *args, **more: said.append(drafts(*args, **more)) or said[-1])
+    for plain in (False, True):
+        model.generate(**padded(1, 9), max_new_tokens=20, use_mtp=True, disable_compile=plain, **OPTIONS)
+    tiny.close(said[: len(said) // 2], said[len(said) // 2 :])
+    assert len(captures) >= 1 + 3
 
 
 def test_a_users_hook_still_sees_every_step(captures):
@@ -90,8 +162,8 @@ def kernels(monkeypatch):
     ran = set()
     for tile in (kernel_decode.PRODUCT, kernel_decode.GATED):
         monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
-    monkeypatch.setattr(replacement, "on_hopper", lambda x: "on" in ran)
-    homes = {modules: "attend project_gated glu rms_norm rotate", delta_net: "delta_rule delta_step"}
+    monkeypatch.setattr(replacement, "runs_triton", lambda x: "on" in ran and not KernelError.seen)
+    homes = {modules: "project_gated glu rms_norm", attention: "attend rotate", delta_net: "delta_rule delta_step"}
     for home, name in ((home, name) for home, names in homes.items() for name in names.split()):
         kernel = getattr(home, name)
         monkeypatch.setattr(home, name, lambda *args, name=name, kernel=kernel: ran.add(name) or kernel(*args))
@@ -118,6 +190,22 @@ def test_replacements_decode_like_their_modules(build, rows, kernels, captures, 
     }
 
 
+@pytest.mark.parametrize("build", [families, tiny.step3p5])
+def test_the_kernels_check_several_drafts_in_a_step(build, kernels, captures):
+    model, ids = build().to(DEVICE), tiny.ids(1, 9).to(DEVICE)
+    model.set_experts_implementation("batched_mm")
+    (assistant := copy.deepcopy(model)).generation_config.update(
+        num_assistant_tokens=2, assistant_confidence_threshold=0
+    )
+    assistant.set_attn_implementation("eager")
+    want = model.generate(ids, max_new_tokens=8, disable_compile=True, **OPTIONS)
+    kernels.add("on")
+    tiny.close(
+        model.generate(ids, max_new_tokens=8, assistant_model=assistant, **OPTIONS).logits, want.logits, TOLERANCE
+    )
+    assert "attend" in kernels
+
+
 @pytest.mark.parametrize("build", [flagship, tiny.step3p5])
 def test_replacements_learn_like_their_modules(build, kernels):
     model, inputs = build().to(DEVICE), padded(2, PROMPT)
@@ -129,6 +217,38 @@ def test_replacements_learn_like_their_modules(build, kernels):
     kernels.add("on")
     tiny.close(tiny.gradients(model, **inputs), want, TOLERANCE)
     assert kernels >= {"glu", "rms_norm", "rotate", *["delta_rule"] * (build is flagship)}
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (kernel_rows, "_norm_kernel"),
+        (kernel_attend, "_join_kernel"),
+        (kernel_delta, "_scan_kernel"),
+        (kernel_delta, "_step_kernel"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_kernel_that_fails_steps_aside_with_one_warning(module, name, kernels, captures, monkeypatch):
+    model, options = flagship().to(DEVICE), OPTIONS | padded(1, 9) | {"max_new_tokens": 8}
+    want = model.generate(**options, disable_compile=True)
+    monkeypatch.setattr(KernelError, "seen", False)
+    monkeypatch.setattr(delta_net, "_rehearsed", set())
+    monkeypatch.setattr(module, name, None)
+    kernels.add("on")
+    with pytest.warns(UserWarning, match="plain, slower paths") as said:
+        tiny.close(model.generate(**options).logits, want.logits, TOLERANCE)
+    assert sum("Triton" in str(x.message) for x in said) == 1
+
+
+def test_a_backward_kernel_that_fails_steps_aside_in_time(kernels, monkeypatch):
+    model, ids = tiny.fusion(tiny.llama(intermediate_size=56)).to(DEVICE), padded(1, 9)["input_ids"]
+    want = tiny.gradients(model, input_ids=ids, labels=ids)
+    monkeypatch.setattr(KernelError, "seen", False)
+    monkeypatch.setattr(kernel_rows._Glu, "backward", lambda ctx, grad: kernel_rows.launch(None, (1,), grad))
+    kernels.add("on")
+    with pytest.warns(UserWarning, match="plain, slower paths"):
+        tiny.close(tiny.gradients(model, input_ids=ids, labels=ids), want, TOLERANCE)
 
 
 @torch.no_grad()

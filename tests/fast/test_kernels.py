@@ -1,14 +1,19 @@
 """Each Triton kernel against its plain twin: on a GPU in bf16, and otherwise interpreted in fp32."""
 
+import re
+import sys
+
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from processes import ROOT, SCRIPTS, run
 from transformers.models.muse_spark.modeling_muse_spark import apply_rotary_pos_emb_vision
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from oblivion import Step3p5Config
-from oblivion.base_attention import LazyMask, attend_by_segment
+from oblivion.base_masks import LazyMask, attend_by_segment
+from oblivion.fast import switch
 from oblivion.omni_windows import Windows
 from oblivion.step3p5_experts import PlainExperts, Router, clamped_glu
 
@@ -176,3 +181,25 @@ def test_routing_a_few_tokens():
         for routing in (choose(score_few(x, weight), bias, 2, 3.0), router(x.float(), bias))
     ]
     tiny.close(*dense, 1e-5)
+
+
+def test_a_torch_without_flash_attention_takes_the_plain_path(monkeypatch):
+    monkeypatch.setattr(switch, "card_for", lambda x: 9)
+    for built in (True, False):
+        monkeypatch.setattr(switch, "HAS_FLASH", built)
+        assert switch.flash_applies(torch.empty(8)) == built
+
+
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (86, 99), (89, 99)])
+def test_the_kernels_compile_for_older_cards_and_fit_their_shared_memory(capability, kibibytes):
+    said = run(
+        sys.executable, SCRIPTS / "compile_kernels.py", capability, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""
+    )
+    used = [line.split() for line in said.splitlines()]
+    sources = [
+        ROOT / "fast" / f"kernel_{name}.py" for name in ("rows", "decode", "attend", "delta", "routing", "experts")
+    ]
+    assert {name for name, _ in used} == {
+        x for path in sources for x in re.findall(r"def (_\w+_kernel)", path.read_text())
+    }
+    assert 32 * 1024 < max(int(size) for _, size in used) <= kibibytes * 1024

@@ -2,6 +2,7 @@
 
 import json
 import xml.etree.ElementTree as ElementTree
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -12,8 +13,8 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.checkpoints.writer import HEAD_MAPS
 from oblivion.fusing.ridge import Ridge, outliers_down
+from oblivion.modeling_oblivion import HEAD_MAPS
 from oblivion.oblivion_seam import Seam
 from oblivion.training import train as training
 from oblivion.training.whitening import measure
@@ -51,8 +52,9 @@ def calibrated(parents, expert, texts, tmp_path_factory):
 
 
 def test_a_scan_finds_a_donor_that_knows_the_data_and_its_recipe_fuses(parents, expert, texts, tmp_path):
-    found = oblivion.scan(parents / "gpt2", expert, texts, tmp_path / "best.yaml")
-    assert found.promising
+    seeing = parents / "glimmer"  # so the donor cannot take its place, and the budget is too small for a vote
+    found = oblivion.scan(seeing, expert, texts, tmp_path / "best.yaml", budget=25_000)
+    assert found.promising and found.recommendation == "cut"
     assert found.donor_loss < found.cuts[0].loss < found.host_loss - 1
     (seam,), best = load(oblivion.fuse(tmp_path / "best.yaml", tmp_path / "fused")).seams.values(), found.cuts[0]
     assert (seam.config.after_layer, seam.config.first_layer) == (best.after_layer, best.first_layer)
@@ -184,7 +186,7 @@ def test_cached_block_outputs_change_nothing(calibrated, texts, tmp_path, monkey
     monkeypatch.setattr(Seam, "read_block", lambda *args, **kwargs: calls.append(1) or read_block(*args, **kwargs))
     cached = weights(oblivion.train(calibrated, texts, tmp_path / "cached", tokens=9000, seq_len=64))
     with_cache = len(calls)
-    monkeypatch.setattr(training, "cache_first_block", lambda *args: None)
+    monkeypatch.setattr(training, "cache_first_block", lambda *args: nullcontext())
     tiny.close(cached, weights(oblivion.train(calibrated, texts, tmp_path / "plain", tokens=9000, seq_len=64)), 1e-3)
     assert with_cache < (len(calls) - with_cache) / 2
 

@@ -1,7 +1,10 @@
 """Which families fuse, and what the others are told. Only configs are needed to find out."""
 
+import copy
+
 import pytest
 import tiny
+import torch
 import transformers as tf
 
 import oblivion
@@ -82,3 +85,24 @@ def test_a_cut_through_shared_keys_names_a_range_that_works(tmp_path):
 def test_a_fusion_is_no_parent(fused):
     with pytest.raises(InputError, match="itself a fusion"):
         oblivion.inspect({"host": fused, "seams": []})
+
+
+MAMBA = {"mamba_d_state": 8, "num_key_value_heads": 2, "intermediate_size": 32}
+HYBRIDS = {
+    "falcon_h1": lambda: tf.FalconH1Config(**SIZES, **MAMBA, mamba_d_ssm=64, mamba_n_heads=8, mamba_chunk_size=8),
+    "jamba": lambda: tf.JambaConfig(**SIZES, **MAMBA, attn_layer_period=2, attn_layer_offset=1, num_experts=2),
+}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_serves_as_a_parent_and_rolls_back_while_drafting(name, tmp_path):
+    config = HYBRIDS[name]()
+    model, ids = tiny.needs_rollback(tiny.fusion(config, tiny.seam("a", config, 1, 2, 1))), tiny.ids(1, 9)
+    model = tiny.scramble(type(model)(check(tmp_path, config, config)))
+    options = {"max_new_tokens": 12, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    (assistant := copy.deepcopy(model)).generation_config.update(
+        num_assistant_tokens=3, assistant_confidence_threshold=0
+    )
+    assistant.get_output_embeddings().weight.data[::2] *= 0.9  # so that some drafts pass, and some do not
+    got = model.generate(ids, assistant_model=assistant, **options)
+    tiny.close(torch.stack(got.logits, 1), model(got.sequences[:, :-1], use_cache=False).logits[:, -12:], 2e-3)

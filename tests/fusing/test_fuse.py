@@ -165,3 +165,10 @@ def test_calibration_is_ridge_regression_at_tokens_that_end_together(recipe, par
     penalty = (1e-3 * len(x)) ** 0.5 * torch.eye(32)
     want = torch.linalg.lstsq(torch.cat([x, penalty]), torch.cat([y, torch.zeros(32, 24)])).solution.T
     tiny.close(load_file(out / "model.safetensors")["seams.llama.input_stitch.weight"], want.float())
+
+
+def test_a_parent_in_8_bits_whose_config_does_not_say_so_is_refused(tmp_path):
+    model = tiny.stock(tiny.llama())
+    model.model.layers[1].mlp.up_proj.to(torch.float8_e4m3fn)
+    with pytest.raises(InputError, match="is quantised"):
+        oblivion.fuse({"host": (model, tiny.tokenizer()), "seams": []}, tmp_path / "out")

@@ -35,6 +35,8 @@ def test_a_model_split_between_the_gpu_and_the_cpu_equals_the_cpu(model, tmp_pat
     split = type(model).from_pretrained(tmp_path, device_map="auto", max_memory=memory)
     assert set(split.hf_device_map.values()) == {0, "cpu"}
     inputs = {"input_ids": tiny.ids(2, 9)}
+    if "audio" in model.input_modalities:
+        pytest.importorskip("av")
     if "image" in model.input_modalities:
         processor = omni.processor_for(model) if "audio" in model.input_modalities else tiny.glimmer_processor()
         inputs = processor(text=f"see {processor.image_token} now", images=omni.pixels(56, 84), return_tensors="pt")
@@ -45,6 +47,8 @@ def test_a_model_split_between_the_gpu_and_the_cpu_equals_the_cpu(model, tmp_pat
 
 @pytest.mark.parametrize("options", [{"lora": True}, {"quantize": "4bit"}, {"quantize": "8bit", "lora": True}], ids=str)
 def test_lora_and_quantised_runs_learn(options, parents, corpus, tmp_path):
+    if "quantize" in options:
+        pytest.importorskip("bitsandbytes")
     recipe = {"host": parents / "llama", "seams": [tiny.seam("a", parents / "mixtral", 1, 2, 1)], "dtype": "bfloat16"}
     fused = oblivion.fuse(recipe, tmp_path / "fused")
     trained = oblivion.train(fused, corpus, tmp_path / "trained", tokens=4000, seq_len=64, **options)

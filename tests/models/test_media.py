@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from oblivion import InputError, media_files
+from oblivion import InputError, omni_media
 from oblivion.omni_media import load_audio, load_image, load_video
 
 PIXELS = omni.pixels(12, 20)
@@ -106,12 +106,12 @@ def test_other_bad_input_says_why(load, source, message):
 
 def test_the_limits_on_duration_and_frames_hold(monkeypatch):
     data = omni.media_file(omni.pixels(12, 16, 16), sound=omni.tone(3, 16_000)[None])
-    monkeypatch.setattr(media_files, "MAX_SECONDS", 2)
+    monkeypatch.setattr(omni_media, "MAX_SECONDS", 2)
     for load in (whole, sound):
         with pytest.raises(InputError, match="limit is 2 s"):
             load(data)
     monkeypatch.undo()
-    monkeypatch.setattr(media_files, "MAX_PIXELS", 200)
+    monkeypatch.setattr(omni_media, "MAX_PIXELS", 200)
     with pytest.raises(InputError, match="at most 200"):
         whole(data)
 

@@ -7,7 +7,7 @@ import transformers as tf
 from PIL import Image
 
 import oblivion
-from oblivion import InputError, layers_windows
+from oblivion import InputError, omni_windows
 from oblivion.muse_spark_towers import share_out
 from oblivion.processing_muse_spark import RELEASED_VIDEO
 
@@ -120,8 +120,8 @@ def test_short_clips_do_not_run_at_the_longest_length():
 
 def test_the_layers_attend_once_each_and_read_nothing_back(monkeypatch):
     model, calls = tiny.muse_spark().model, []
-    attend = layers_windows.F.scaled_dot_product_attention
-    monkeypatch.setattr(layers_windows.F, "scaled_dot_product_attention", lambda *x: calls.append(1) or attend(*x))
+    attend = omni_windows.F.scaled_dot_product_attention
+    monkeypatch.setattr(omni_windows.F, "scaled_dot_product_attention", lambda *x: calls.append(1) or attend(*x))
     with monkeypatch.context() as inside:
 
         def forbid(*_):

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, DynamicCache, Gemma3ForCausalLM, Gemma3TextConfig, StaticCache
 
-from oblivion import Rnj1Config, Rnj1ForCausalLM, layers_chunks
+from oblivion import Rnj1Config, Rnj1ForCausalLM, base_masks
 
 
 @pytest.fixture(params=["mask", "segments"])
 def path(request, monkeypatch):
-    monkeypatch.setattr(layers_chunks, "SHORT", 128 if request.param == "mask" else 0)
+    monkeypatch.setattr(base_masks, "SHORT", 128 if request.param == "mask" else 0)
 
 
 def oracle(model):

@@ -12,7 +12,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from step3p5_formulas import Formulas
 
-from oblivion import Step3p5Config, Step3p5ForCausalLM, generation_step3p5
+import oblivion
+from oblivion import Step3p5Config, Step3p5ForCausalLM, modeling_step3p5
 
 
 def formulas(model, folder, **changes):
@@ -165,13 +166,13 @@ def test_the_mtp_loss_follows_the_formulas_within_each_document(layout, tmp_path
 @pytest.fixture
 def rounds(monkeypatch):
     """The ids before and after each round of drafting."""
-    seen, draft = [], generation_step3p5.Drafter.get_candidates
+    seen, draft = [], modeling_step3p5.Drafter.get_candidates
 
     def recording(self, ids, **kwargs):
         seen.append((ids[0], (result := draft(self, ids, **kwargs))[0][0]))
         return result
 
-    monkeypatch.setattr(generation_step3p5.Drafter, "get_candidates", recording)
+    monkeypatch.setattr(modeling_step3p5.Drafter, "get_candidates", recording)
     return seen
 
 
@@ -221,3 +222,21 @@ def test_drafting_without_draft_layers_is_refused():
         tiny.step3p5(**fields | {"num_nextn_predict_layers": 0}).generate(
             tiny.ids(1, 3), use_mtp=True, max_new_tokens=2
         )
+
+
+def test_swa_heads_are_read_and_unknown_mathematics_is_refused():
+    fields = tiny.step3p5_fields(attention_other_setting=None, swa_num_attention_heads=6, max_seq_len=9, made_by="x")
+    assert [Step3p5Config(**fields).layer_heads(n)[0] for n in range(3)] == [4, 6, 4]
+    for unknown in ({"use_attention_sinks": True}, {"final_logit_softcapping": 30.0}, {"moe_n_group": 2}):
+        with pytest.raises(ValueError, match=next(iter(unknown))):
+            Step3p5Config(**fields | unknown)
+
+
+@pytest.mark.parametrize("shard", ["20kB", "1GB"])
+def test_the_tensors_say_which_layers_have_experts_if_the_config_does_not(tmp_path, shard):
+    model, ids = tiny.step3p5(moe_layers_enum="0,2"), tiny.ids(1, 9)
+    model.save_pretrained(tmp_path, save_original_format=True, max_shard_size=shard)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({key: x for key, x in fields.items() if key != "moe_layers_enum"}))
+    for folder in (tmp_path, oblivion.adopt(tmp_path, tmp_path / "adopted")):
+        tiny.close(type(model).from_pretrained(folder)(ids).logits, model(ids).logits)

@@ -1,7 +1,6 @@
 """The card, the endpoint handler, and uploading."""
 
 import base64
-import importlib.util
 import json
 import re
 import shutil
@@ -15,17 +14,11 @@ import tiny
 import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from processes import ROOT, run
+from processes import ROOT, handler_in, run
 
 import oblivion
 from oblivion import InputError
 from oblivion.serving.requests import Responder
-
-
-def handler_in(folder):
-    spec = importlib.util.spec_from_file_location("handler", folder / "handler.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.EndpointHandler(str(folder))
 
 
 def greedy(model, ids, new, **options):
@@ -141,12 +134,13 @@ def test_a_bad_request_is_refused_by_name(inputs, parameters, message):
 
 
 def test_a_published_fusion_names_its_parents_and_loads_back_from_the_hub(parents, tmp_path):
-    for name, license in (("gpt2", "mit"), ("llama", "apache-2.0")):
+    for name, license in (("gpt2", "mit"), ("llama", "other\nlicense_name: ours\nlicense_link: TERMS")):
         (shutil.copytree(parents / name, tmp_path / "hub" / name) / "README.md").write_text(
             f"---\nlicense: {license}\n---\n"
         )
     (tmp_path / "hub" / "open").mkdir()
     (tmp_path / "hub" / "open" / "model-00001-of-00002.safetensors").touch()
+    (tmp_path / "hub" / ".flaky").touch()
     script = f"""
 import oblivion, torch, transformers
 def attempt(*args, **options):
@@ -155,6 +149,11 @@ def attempt(*args, **options):
 oblivion.fuse({{"host": "org/gpt2", "seams": [{tiny.seam("llama", "org/llama", 1, 2, 1)}]}}, "fused")
 open("fused/training_args.bin", "w").close()
 attempt("org/new"), attempt("org/open"), attempt("org/open", public=True)
+oblivion.publish(oblivion.extract("fused", "small"), "org/small")
+exec(open("small/README.md").read().split("```")[1].removeprefix("python").replace("print", ""))
+oblivion.card("fused", license="made-up", max_new_tokens=1), attempt("org/new")
+oblivion.fuse({{"host": "org/llama", "seams": [{{"name": "v", "donor": "org/llama"}}]}}, "one")
+oblivion.card("one", max_new_tokens=1)
 names = "fused", "org/new"
 models = [transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in names]
 assert torch.equal(*(model(torch.arange(9)[None]).logits for model in models))
@@ -162,13 +161,53 @@ assert torch.equal(*(model(torch.arange(9)[None]).logits for model in models))
     with hub.serving(tmp_path / "hub") as (endpoint, _):
         settings = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": hub.TOKEN}
         said = run(sys.executable, "-c", script, cwd=tmp_path, **settings)
-    assert said == "org/open is public. Pass --public to upload to it.\n"
+    public, unknown = said.splitlines()
+    assert public == "org/open is public. Pass --public to upload to it." and "license is unknown" in unknown
+    assert {x.name for x in (tmp_path / "hub" / "small").glob("[!.]*")} == {
+        "README.md",
+        "recipe.yaml",
+        "llama.safetensors",
+        "stack.svg",
+    }
+    terms = ModelCard.load(tmp_path / "one" / "README.md").data
+    assert terms.license_name == "ours" and terms.license_link.endswith(f"/org/llama/resolve/{hub.COMMIT}/TERMS")
     new, opened = ({path.name for path in (tmp_path / "hub" / name).iterdir()} for name in ("new", "open"))
     assert new - opened == {".private"} and not opened - new
-    assert {"handler.py", "requirements.txt", "stack.svg"} <= new and "training_args.bin" not in new
+    assert {"handler.py", "model_requirements.txt", "stack.svg"} <= new
+    assert not {"training_args.bin", "requirements.txt"} & new
     card = ModelCard.load(tmp_path / "hub" / "open" / "README.md")
     assert card.data.base_model == ["org/gpt2", "org/llama"]
     assert f"`org/gpt2` | `{hub.COMMIT}` | `mit`" in card.text and "name = 'org/open'" in card.text
+    assert re.search(r"\| donor \| `org/llama` \| not measured \| [\d,]+ \| [\d.]+ \|", card.text)
+
+
+def test_a_hub_that_fails_is_not_said_to_lack_a_file(parents, tmp_path):
+    (shutil.copytree(parents / "llama", tmp_path / "hub" / "llama") / ".503-model.safetensors.index.json").touch()
+    script = """
+import time, oblivion
+time.sleep = lambda seconds: None
+try: oblivion.generate("org/llama", "Hi")
+except oblivion.InputError as error: print(error)
+"""
+    with hub.serving(tmp_path / "hub") as (endpoint, _):
+        said = run(sys.executable, "-c", script, cwd=tmp_path, HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path / "home"))
+    assert "Try again" in said and "503" in said
+
+
+def test_beside_an_old_transformers_the_handler_runs_the_model_in_a_process_of_its_own(folder):
+    oblivion.card(folder, max_new_tokens=1)
+    handler = handler_in(folder, __version__="4.51.3", _own_python=lambda path: sys.executable)
+    with handler.respond.process:
+        with pytest.raises(ValueError, match="is empty"):
+            handler({"inputs": ""})
+        answer = handler({"inputs": "Hi", "parameters": {"max_new_tokens": 5}})
+    assert answer == [{"generated_text": oblivion.generate(folder, "Hi", max_new_tokens=5)}]
+
+
+def test_a_space_refuses_weights_that_it_cannot_hold(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("oblivion.publishing.app.SPACE_BYTES", 1000)
+    with pytest.raises(InputError, match="by its Hub id"):
+        oblivion.app(folder, space=tmp_path / "space")
 
 
 @pytest.mark.parametrize("broken", ["oblivion_seam.py", "model.safetensors", "config.json"])

@@ -1,8 +1,6 @@
-"""`oblivion serve` through OpenAI's client, and `oblivion app` in a browser."""
+"""`oblivion serve` through OpenAI's client, and the replies that it is made of."""
 
 import base64
-import os
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,13 +9,11 @@ import openai
 import pytest
 import tiny
 import torch
-from playwright.sync_api import expect, sync_playwright
 from processes import OBLIVION, blocks, free_port, listening
 
 import oblivion
 from oblivion.checkpoints.source import Source
-from oblivion.serving.generator import TextGenerator
-from oblivion.serving.page import seam_effects
+from oblivion.serving.generator import Reply
 from oblivion.serving.terminal import load_generator
 
 PICTURE = omni.picture_file(omni.pixels(56, 84))
@@ -85,55 +81,17 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         assert seconds(40) < 20 * usual  # requests take turns, and that one would take 100 times as long
 
 
-def test_a_seams_effect_is_the_change_in_each_tokens_log_probability():
-    model, gates = tiny.attention_only(), {"llama": 0.5, "gemma": 1.0}
-    reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", max_new_tokens=4, gates=gates)
-
-    def score(at, **closed):
-        return model(reply.ids[:, :at], gates=gates | closed).logits[0, -1].log_softmax(-1)[reply.ids[0, at]]
-
-    for name, effects in seam_effects(model, reply, gates).items():
-        tiny.close(torch.tensor(effects), torch.stack([score(at) - score(at, **{name: 0.0}) for at in range(5, 9)]))
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_a_space_runs_by_itself_and_its_page_works_in_a_browser(folder, tmp_path):
-    space, port = oblivion.app(folder, space=tmp_path / "space"), free_port()
-    script = (space / "app.py").read_text().replace('host="0.0.0.0"', f"port={port}")
-    (space / "app.py").write_text(
-        script.replace("import oblivion", "import oblivion\nassert 'space' in oblivion.__file__")
-    )
-    (tmp_path / "picture.png").write_bytes(PICTURE)
-    flags = ["--disable-background-networking", "--disable-component-update"]
-    with listening("app.py", port=port, cwd=space) as address, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=flags, chromium_sandbox=os.geteuid() != 0
-        )
-        page, typed = browser.new_page(), "<b id='bold'>Hi</b>"
-        page.route("**", lambda route: route.continue_() if route.request.url.startswith(address) else route.abort())
-        page.set_default_timeout(120_000)
-        page.goto(address)
-
-        def answers(turn):
-            page.locator("#prompt textarea").fill(typed)
-            page.locator("#prompt textarea").press("Enter")
-            expect(page.locator("#prompt textarea")).to_have_value("", timeout=120_000)
-            expect(page.get_by_test_id("bot")).to_have_count(2 * turn)
-            return page.get_by_test_id("bot").all_inner_texts()
-
-        page.get_by_label("number input for New tokens").fill("12")
-        page.locator("#prompt input[type=file]").set_input_files(tmp_path / "picture.png")
-        page.locator("#prompt .thumbnail-item").first.wait_for()
-        host, fusion = answers(1)
-        want = oblivion.generate(folder, typed, images=[PICTURE], max_new_tokens=12)
-        assert host != fusion
-        assert fusion.strip() == want
-        assert page.locator("#shades span").count() == 2 * 12
-        assert page.locator("#bold").count() == 0 and page.get_by_text(typed).count() == 2
-
-        page.get_by_role("button", name="Start over").click()
-        expect(page.get_by_test_id("bot")).to_have_count(0)
-        for name in ("qwen", "gemma"):
-            page.get_by_label(f"number input for Gate of {name}").fill("0")
-        host, fusion = answers(1)
-        assert host == fusion
+def test_a_reply_is_its_content_alone_if_the_tokenizer_says_how_to_parse_it():
+    tokenizer, shown = tiny.tokenizer(), []
+    thought = {"open": "to=self<|patch|>", "close": "<|turn|>", "content": "text"}
+    content = {"open": "to=user<|patch|>", "close": "</s>", "content": "text"}
+    tokenizer.response_template = {
+        "start_anchor": "assistant\n",
+        "fields": {"reasoning_content": thought, "content": content},
+    }
+    reply = Reply(tokenizer, shown.append, [], strip=False)
+    reply.parse(torch.tensor(tokenizer("<|turn|>assistant\n").input_ids))
+    for id in [1, *tokenizer("to=self<|patch|>Let me see<|turn|>assistant to=user<|patch|>It is four</s>").input_ids]:
+        reply.put(torch.tensor([id]))
+    reply.end()
+    assert "".join(shown) == reply.text == "It is four"

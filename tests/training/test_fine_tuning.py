@@ -15,6 +15,7 @@ import oblivion
 from oblivion import InputError
 from oblivion.checkpoints.loading import load_model
 from oblivion.checkpoints.source import Source
+from oblivion.data.forms import Document
 from oblivion.data.packing import keeps_documents_apart, pack
 from oblivion.data.rows import collate, make_rows
 from oblivion.training import train as training
@@ -56,7 +57,10 @@ def test_stitches_train_over_quantised_layers_which_are_saved_as_they_were(quant
 
 @pytest.mark.parametrize("name", ["attention_only", "rnj1", "step3p5", "muse_spark", "qwen3_omni"])
 def test_packed_rows_give_the_loss_and_gradients_of_separate_ones(name):
-    model, rows = tiny.MODELS[name](), make_rows(["a" * n + "bcd" for n in (1, 30, 7, 3, 12, 5)], tiny.tokenizer(), 34)
+    model, rows = (
+        tiny.MODELS[name](),
+        make_rows([Document("a" * n + "bcd") for n in (1, 30, 7, 3, 12, 5)], tiny.tokenizer(), 34),
+    )
     packed = pack(rows, 34)
     assert keeps_documents_apart(model, rows[1]["input_ids"])
     assert len(packed) == 3

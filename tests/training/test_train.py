@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import oblivion
 from oblivion import InputError
 from oblivion.training import resuming, trainer
+from oblivion.training import train as training
 
 OPTIONS = {"tokens": 2000, "seq_len": 64, "save_minutes": 1e-9}
 
@@ -43,7 +44,7 @@ def test_the_stitches_alone_change_and_the_folder_is_complete(fused, trained):
     assert {name for name in before if not torch.equal(before[name], after[name])} == {
         name for name in before if "put_stitch" in name
     }
-    assert {path.name for path in trained.iterdir()} == {path.name for path in fused.iterdir()}
+    assert {path.name for path in trained.iterdir()} == {path.name for path in fused.iterdir()} | {"training"}
     assert list(trained.parent.iterdir()) == [trained]
     assert tf.AutoModelForCausalLM.from_pretrained(trained, trust_remote_code=True).config.use_cache
 
@@ -78,16 +79,59 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, 
 
 def test_a_run_of_format_1_ends_as_it_began_and_a_later_one_is_refused(fused, corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
+        for module in (resuming, training):
+            patch.setattr(module, "format_of", lambda run: 1)
         patch.setattr(resuming, "RUN_FORMAT_VERSION", 1)
         unbroken = oblivion.train(fused, corpus, tmp_path / "unbroken", **OPTIONS)
         interrupted(monkeypatch, fused, corpus, tmp_path / "old", writes=7, **OPTIONS)
     (checkpoint,) = trainer.checkpoints_in(tmp_path / "old.run")
     assert not any("log_scale" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
     settings = shutil.copytree(tmp_path / "old.run", tmp_path / "new.run") / resuming.SETTINGS
-    settings.write_text(settings.read_text().replace('"format_version": 1', '"format_version": 3'))
-    with pytest.raises(InputError, match="format_version 3"):
+    settings.write_text(settings.read_text().replace('"format_version": 1', '"format_version": 4'))
+    with pytest.raises(InputError, match="format_version 4"):
         oblivion.train(fused, corpus, tmp_path / "new", **OPTIONS)
     tiny.close(weights(oblivion.train(fused, corpus, tmp_path / "old", **OPTIONS)), weights(unbroken), 0)
+
+
+def test_a_run_does_not_resume_onto_a_changed_model_or_from_a_damaged_state(
+    fused, trained, corpus, tmp_path, monkeypatch
+):
+    model = shutil.copytree(fused, tmp_path / "model")
+    interrupted(monkeypatch, model, corpus, tmp_path / "out", writes=7, **OPTIONS)
+    shutil.copy(trained / "model.safetensors", model)
+    with pytest.raises(InputError, match="different model"):
+        oblivion.train(model, corpus, tmp_path / "out", **OPTIONS)
+    next(tmp_path.glob("out.run/checkpoint-*/trainer_state.json")).write_bytes(b"")
+    with pytest.raises(InputError, match="to start again"):
+        oblivion.train(fused, corpus, tmp_path / "out", **OPTIONS)
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(fused, tmp_path, monkeypatch, capsys):
+    model = shutil.copytree(fused, tmp_path / "model")
+    tiny.tokenizer(chat_template='{{ strftime_now("%f") }}' + tiny.TEMPLATE).save_pretrained(model)  # ever later
+    rows = [{"instruction": "Two?", "output": f"It is {n}."} for n in range(9)]
+    interrupted(monkeypatch, model, rows, tmp_path / "out", writes=5, **OPTIONS)
+    oblivion.train(model, rows, tmp_path / "out", **OPTIONS)
+    assert "Resuming from" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("after_moving", [False, True])
+def test_a_run_killed_at_its_very_end_is_tidied_by_the_same_command(
+    fused, trained, corpus, tmp_path, monkeypatch, after_moving
+):
+    def killed(out):
+        if after_moving:
+            (tmp_path / "out.run").rename(tmp_path / ".out.partial")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "clear_run", killed)
+        oblivion.train(fused, corpus, tmp_path / "out", **OPTIONS)
+    for _ in range(2):
+        tiny.close(weights(oblivion.train(fused, corpus, tmp_path / "out", **OPTIONS)), weights(trained), 0)
+        assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+    with pytest.raises(InputError, match="already exists"):
+        oblivion.train(fused, corpus, tmp_path / "out", seed=1, **OPTIONS)
 
 
 def test_a_whole_model_with_dropout_trains_and_resumes_in_bf16(corpus, tmp_path, monkeypatch):

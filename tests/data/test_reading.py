@@ -1,0 +1,166 @@
+"""What is read is exactly what the named files hold."""
+
+import gzip
+import json
+import sys
+
+import datasets
+import hub
+import omni
+import pytest
+from processes import run
+
+from oblivion import InputError
+from oblivion.data import documents, files
+from oblivion.data.documents import Documents
+
+TALK = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+LINES = json.dumps({"text": "café\u2028one"}, ensure_ascii=False) + "\n" + json.dumps({"messages": TALK}) + "\n"
+
+
+def contents(data, *args, **options):
+    return [x.text or x.messages for x in Documents(data, *args, **options)]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        content, path = content.encode() if isinstance(content, str) else content, tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("end", ["", ".gz"])
+def test_files_read_the_same_however_they_were_saved(write, end):
+    want = ["café\u2028one", TALK]
+    assert contents(write(f"a.jsonl{end}", LINES)) == want
+    assert contents(write(f"a.jsonl{end}", "\ufeff\r\n" + LINES.replace("\n", "\r\n \r\n"))) == want
+    assert contents(write(f"a.json{end}", json.dumps([{"text": want[0]}, {"messages": TALK}], indent=2))) == want
+    assert contents(write(f"a.txt{end}", "\ufeff\r\na\r\n\r\nb\r\n\r\n")) == ["a\n\nb"]
+    assert contents(write(f"a.tsv{end}", "id\ttext\n1\ta,b\n")) == ["a,b"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        '\ufefftext,id\r\n007,1\r\n\r\nNA,2\r\n"a,b",3\r\n',
+        'ID, TEXT \n1, 007\n2, NA\n3, "a,b"\n',
+        "id;text\n1;007\n2;NA\n3;a,b\n",
+    ],
+)
+def test_a_csv_file_keeps_every_cell_as_text(write, table):
+    assert contents(write("data.csv", table)) == ["007", "NA", "a,b"]
+
+
+def test_a_name_is_no_pattern_and_a_changed_file_is_read_anew(write):
+    write("data1.csv", "text\nother\n")
+    assert contents(write("data[1].csv", "text\nfirst\n")) == ["first"]
+    assert contents(write("data[1].csv", "text\nlater\n")) == ["later"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+        {"instruction": "Hi", "input": "", "output": "Yes"},
+        {"messages": json.dumps(TALK)},
+        {"messages": TALK, "text": None},
+    ],
+    ids=lambda row: next(iter(row)),
+)
+def test_each_form_of_a_conversation_is_the_same_one(row, tmp_path):
+    (table := datasets.Dataset.from_list([row])).to_parquet(tmp_path / "data.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for data in ([row], table, table.to_iterable_dataset(), tmp_path / "data.parquet", tmp_path / "saved"):
+        assert contents(data) == [TALK]
+
+
+def test_a_column_can_be_named_and_those_left_over_are_listed(write, capsys):
+    assert contents(write("a.csv", "title,body\nx,one\ny,\n"), "body") == ["one"]
+    said = capsys.readouterr().err
+    assert "Read 1 documents" in said and "Skipped 1 blank" in said and "not read: title" in said
+
+
+def test_a_column_of_pictures_goes_into_the_conversation(write, tmp_path):
+    picture = write("pictures/a.png", omni.picture_file(omni.pixels(8, 8)))
+    ((question, _),) = contents(write("a.jsonl", json.dumps({"messages": TALK, "images": ["pictures/a.png"]})))
+    assert question["content"] == [{"type": "image", "path": str(picture)}, {"type": "text", "text": "Hi"}]
+    table = datasets.Dataset.from_list([{"messages": TALK, "image": {"bytes": picture.read_bytes(), "path": None}}])
+    table.cast_column("image", datasets.Image()).to_parquet(tmp_path / "a.parquet")
+    ((question, _),) = contents(tmp_path / "a.parquet")
+    assert question["content"][0]["path"].startswith("data:;base64,iVBOR")
+
+
+def test_a_folder_gives_its_visible_text_files_in_order(write, tmp_path, capsys):
+    for name, content in {"b/one.py": b"one", "a.md": b"two", ".git/x": b"hidden", "c.pyc": b"\0\1"}.items():
+        write(name, content)
+    assert contents(tmp_path) == ["two", "one"]
+    assert "c.pyc" in capsys.readouterr().err
+    assert contents([tmp_path / "b", tmp_path / "a.md"]) == ["one", "two"]
+
+
+def test_a_downloaded_data_set_gives_one_split_and_not_its_readme(write, tmp_path):
+    write("README.md", "About it")
+    for name in ("train-00000", "train-00001", "test-00000"):
+        write(f"data/{name}.jsonl.gz", json.dumps({"text": name}))
+    assert contents(tmp_path) == contents(f"{tmp_path}@train", held_out=True) == ["train-00000", "train-00001"]
+    assert contents(tmp_path, held_out=True) == ["test-00000"]
+    with pytest.raises(InputError, match="has the splits"):
+        contents(f"{tmp_path}@other")
+
+
+def test_a_hub_data_set_is_read_by_its_configuration_and_split(write, tmp_path):
+    names = [f"{config}/{split}" for config in ("a", "b") for split in ("train", "test")]
+    for name in names:
+        write(f"hub/words/{name}.jsonl", json.dumps({"text": name}))
+    write(
+        "hub/words/README.md",
+        "---\nconfigs:\n" + "".join(f"- config_name: {x}\n  data_dir: {x}\n" for x in "ab") + "---\n",
+    )
+    script = """
+from oblivion.data.documents import Documents, InputError
+for name in "org/words:a", "org/words:b@test", "org/words:c", "org/absent":
+    try: print(*(x.text for x in Documents(name)))
+    except InputError as error: print(str(error)[:25])
+"""
+    with hub.serving(tmp_path / "hub") as (endpoint, _):
+        said = run(sys.executable, "-c", script, cwd=tmp_path, HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path / "home"))
+    assert said.splitlines() == ["a/train", "b/test", "org/words cannot be read ", "org/absent cannot be read"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "\n \n", "holds no text"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
+        ("a.jsonl", '{"txet": "a"}', "line 1 needs .* has \\['txet'\\]"),
+        ("a.jsonl", '{"text": 5}', "should be a string"),
+        ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', 'no "assistant" reply'),
+        ("a.jsonl", '{"messages": "a"}', "should be a list"),
+        ("a.jsonl", '{"text":' * 100_000, "nested too deeply"),
+        ("a.jsonl", LINES.encode("utf-16"), "Save it as UTF-8"),
+        ("a.json", '[{"text": "a"}, {"text": "b"', "item 2 is not valid JSON"),
+        ("a.csv", "id,text\n1,a\n2,b,c\n", r"a\.csv.* line 3"),
+        ("a.csv", "text,text\na,b\n", "two columns of one name"),
+        ("a.parquet", "oops", r"a\.parquet cannot be read"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_bad_data_is_refused_by_its_cause(write, name, content, message):
+    with pytest.raises(InputError, match=message):
+        contents(write(name, content))
+
+
+def test_large_data_comes_in_windows_that_together_hold_all_of_it(write, monkeypatch):
+    for module, name, value in ((documents, "SMALL", 500), (documents, "WINDOW", 400), (files, "PIECE", 100)):
+        monkeypatch.setattr(module, name, value)
+    text = "\n".join(f"line {n}" for n in range(300))
+    read = Documents(write("long.txt", text))
+    windows = read.windows(shuffled=True)
+    assert read.count == 1 and len(windows) > 5 and max(map(read.share, windows)) < 0.2
+    assert sorted(index for window in windows for index in window) == list(range(len(list(read))))
+    assert "".join(piece.text for piece in read) == text

@@ -1,0 +1,115 @@
+"""What a run shows and keeps, on data of any size."""
+
+import json
+import re
+import xml.etree.ElementTree as ElementTree
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+import transformers as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import oblivion
+from oblivion import InputError
+from oblivion.data import documents
+from oblivion.data.rows import RowMaker
+
+ROWS = [{"text": f"the {n:03} thin tins"} for n in range(200)]
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "training" / "log.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The numbers of the documents in each batch that training takes."""
+    seen, collate = [], RowMaker.collate
+
+    def watched(maker, rows):
+        seen.extend(row["document"] for row in rows if torch.is_grad_enabled())
+        return collate(maker, rows)
+
+    monkeypatch.setattr(RowMaker, "collate", watched)
+    return seen
+
+
+def test_a_run_shows_its_loss_and_keeps_its_log_its_curve_and_tensorboards(fused, tmp_path, capsys):
+    out = oblivion.train(fused, ROWS[:180], tmp_path / "out", eval_data=ROWS[180:], report_to="tensorboard", seq_len=32)
+    said, (first, *log, last) = capsys.readouterr().err, log_of(out)
+    before, after = (oblivion.eval(x, ROWS[180:])["loss"] for x in (fused, out))
+    assert (first["eval_loss"], last["eval_loss"]) == pytest.approx((before, after), abs=1e-4)
+    assert f"Held-out loss: {before:.4f} before, {after:.4f} after" in said and "worse" not in said
+    assert len(re.findall(r"Step \d+ of 45: loss", said)) >= 5
+    (events,) = out.glob("training/runs/*")
+    board = EventAccumulator(str(events)).Reload().Scalars("train/loss")
+    assert [x.value for x in board] == pytest.approx([x["loss"] for x in log if "loss" in x])
+    curve = ElementTree.parse(out / "training" / "loss.svg").getroot()
+    assert len(curve.find("{*}polyline").get("points").split()) == len(board) == 45
+
+
+def test_a_run_that_does_harm_says_so(parents, tmp_path, capsys):
+    other = [{"text": "QZ#%&@XK" * 5}]
+    oblivion.train(parents / "llama", ROWS, tmp_path / "out", eval_data=other, learning_rate=0.02)
+    assert "made the model worse" in capsys.readouterr().err
+    with pytest.raises(InputError, match="not among the installed"):
+        oblivion.train(parents / "llama", ROWS, tmp_path / "again", report_to="tensorbored")
+
+
+def test_each_epoch_takes_every_row_once_except_those_held_out(parents, tmp_path, trained_on):
+    out = oblivion.train(parents / "llama", ROWS, tmp_path / "out", epochs=2, packing=False)
+    assert set(Counter(trained_on).values()) == {2} and len(set(trained_on)) == 190
+    unseen = [row for n, row in enumerate(ROWS) if n not in trained_on]
+    assert log_of(out)[-1]["eval_loss"] == pytest.approx(oblivion.eval(out, unseen)["loss"], abs=1e-4)
+
+
+def test_large_data_is_tokenised_as_training_reaches_it(parents, tmp_path, trained_on, monkeypatch):
+    monkeypatch.setattr(documents, "SMALL", 1000)
+    monkeypatch.setattr(documents, "WINDOW", 1000)
+    made, rows = [], RowMaker.rows
+    monkeypatch.setattr(RowMaker, "rows", lambda *args, **more: made.append(len(trained_on)) or rows(*args, **more))
+    oblivion.train(parents / "llama", ROWS, tmp_path / "out", packing=False, eval_data=ROWS[:1])
+    assert len(set(trained_on)) >= 196 and len(trained_on) <= 204
+    assert len(set(made)) > 7 and made.count(0) == 2  # one window, and the data to score
+
+
+def test_frozen_layers_drop_nothing_and_the_result_keeps_their_settings(parents, corpus, tmp_path):
+    sizes = {
+        "hidden_size": 24,
+        "word_embed_proj_dim": 24,
+        "ffn_dim": 32,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+    }
+    results = []
+    for rate in (0.0, 0.5):
+        host = tiny.stock(tf.OPTConfig(**tiny.TOKENS, **sizes, dropout=rate, attention_dropout=rate, layerdrop=rate))
+        recipe = {"host": (host, tiny.tokenizer()), "seams": [tiny.seam("cut", parents / "llama", 1, 2, 1)]}
+        out = oblivion.train(
+            oblivion.fuse(recipe, tmp_path / f"{rate}"), corpus, tmp_path / f"{rate}-out", tokens=600, seq_len=64
+        )
+        results.append(model := oblivion.OblivionForCausalLM.from_pretrained(out))
+        assert model.config.host_config.dropout == rate
+    tiny.close(*(model.state_dict() for model in results), 0)
+
+
+def test_a_step_that_runs_out_of_memory_is_taken_in_parts_to_the_same_result(fused, tmp_path, monkeypatch, capsys):
+    options = {"batch_size": 4, "seq_len": 64, "tokens": 1500}
+    roomy, step = oblivion.train(fused, ROWS, tmp_path / "roomy", **options), tf.Trainer.training_step
+
+    def cramped(trainer, model, batch, count):
+        loss = step(trainer, model, batch, count)  # so the failure leaves gradients behind
+        if trainer.state.global_step >= 2 and (len(batch["labels"]) > room or not model.is_activation_checkpointing):
+            raise torch.OutOfMemoryError
+        return loss
+
+    monkeypatch.setattr(tf.Trainer, "training_step", cramped)
+    room = 0
+    with pytest.raises(InputError, match="checkpoint is kept"):
+        oblivion.train(fused, ROWS, tmp_path / "cramped", save_minutes=1e-9, **options)
+    room = 1
+    folders = roomy, oblivion.train(fused, ROWS, tmp_path / "cramped", **options)
+    tiny.close(*(oblivion.OblivionForCausalLM.from_pretrained(x).state_dict() for x in folders), 1e-3)
+    assert "Resuming from" in capsys.readouterr().err
