@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checkpoints.adopt import adopt
     from .checkpoints.loading import register
     from .checkpoints.upgrade import upgrade
+    from .configuration_attached import AttachedConfig
     from .configuration_muse_spark import MuseSparkOmniConfig
     from .configuration_oblivion import OblivionConfig, SeamConfig
     from .configuration_qwen3_omni import Qwen3OmniConfig
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
     from .fusing.fuse import fuse
     from .fusing.scan import scan
     from .inspecting.inspection import inspect
+    from .modeling_attached import AttachedForCausalLM
     from .modeling_muse_spark import MuseSparkForCausalLM
     from .modeling_oblivion import OblivionForCausalLM
     from .modeling_qwen3_omni import Qwen3OmniForCausalLM
     from .modeling_rnj1 import Rnj1ForCausalLM
     from .modeling_step3p5 import Step3p5ForCausalLM
+    from .processing_attached import AttachedProcessor
     from .processing_muse_spark import MuseSparkProcessor
     from .processing_qwen3_omni import Qwen3OmniProcessor
     from .publishing.app import app
@@ -42,6 +45,9 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _MODULES = {
+    "AttachedConfig": "configuration_attached",
+    "AttachedForCausalLM": "modeling_attached",
+    "AttachedProcessor": "processing_attached",
     "BalanceExperts": "training.balancing",
     "InputError": "base_errors",
     "MuseSparkForCausalLM": "modeling_muse_spark",

@@ -1,5 +1,6 @@
 """Which classes run a host or donor, and where a model keeps its layers."""
 
+import copy
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ OWN = {
     **dict.fromkeys(
         ("oblivion_qwen3_omni", "qwen3_omni_moe", "qwen3_omni_moe_thinker"), ("Qwen3OmniConfig", "Qwen3OmniForCausalLM")
     ),
+    "oblivion_attached": ("AttachedConfig", "AttachedForCausalLM"),
     "oblivion": ("OblivionConfig", "OblivionForCausalLM"),
 }
 
@@ -45,6 +47,16 @@ def build_config(fields: PreTrainedConfig | dict[str, Any]) -> PreTrainedConfig:
             "cannot travel with a fusion. A newer Transformers may know it."
         )
     return CONFIG_MAPPING[model_type].from_dict(fields)
+
+
+def text_config_under_towers(given: PreTrainedConfig | dict[str, Any]) -> PreTrainedConfig:
+    """A copy, since the config may belong to a live model."""
+    if (given["model_type"] if isinstance(given, dict) else given.model_type) == "oblivion":
+        raise ValueError("Towers join a fusion through its host. `oblivion attach` arranges that.")
+    text = copy.deepcopy(build_config(given))
+    if text.get_text_config() is not text:
+        raise ValueError(f"text_config is a {text.model_type!r}, which has towers of its own.")
+    return text
 
 
 def own_model_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:

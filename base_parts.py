@@ -10,7 +10,7 @@ from typing import Any
 HOMES = {
     "OblivionConfig": "configuration_oblivion",
     "OblivionForCausalLM": "modeling_oblivion",
-    "WholeDonors": "oblivion_tokens",
+    "TokenReader": "oblivion_tokens",
     "TokenMap": "oblivion_tokens",
     "Vote": "oblivion_vote",
     "through_the_vote": "oblivion_trl",
@@ -22,6 +22,8 @@ HOMES = {
     "MuseSparkForCausalLM": "modeling_muse_spark",
     "Qwen3OmniConfig": "configuration_qwen3_omni",
     "Qwen3OmniForCausalLM": "modeling_qwen3_omni",
+    "AttachedConfig": "configuration_attached",
+    "AttachedForCausalLM": "modeling_attached",
     "install_fast_paths": "fast.install",
     "list_fast_paths": "fast.install",
     "GraphDecoder": "fast.graphs",

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoConfig, MuseSparkAudioConfig, MuseSparkVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .base_config import NestedConfig, require
-from .base_families import build_config
+from .base_config import NestedConfig
+from .base_families import text_config_under_towers
 
 
 class MuseSparkOmniConfig(NestedConfig):
@@ -46,10 +46,7 @@ class MuseSparkOmniConfig(NestedConfig):
             self.vision_config, self.audio_config = self.vision_config or {}, self.audio_config or {}
         text = self.text_config or {}
         text = {"model_type": "muse_spark_text"} | text if isinstance(text, dict) else text
-        is_fusion = (text["model_type"] if isinstance(text, dict) else text.model_type) == "oblivion"
-        require(not is_fusion, "Towers join a fusion through its host. `oblivion attach` arranges that.")
-        self.text_config = text = copy.deepcopy(build_config(text))  # it may belong to a live model
-        require(text.get_text_config() is text, f"text_config is a {text.model_type!r}, which has towers of its own.")
+        self.text_config = text = text_config_under_towers(text)
         kwargs.pop("out_hidden_size", None)  # it follows from the vision tower
         super().__post_init__(**kwargs)
         if self.audio_config is not None and self.audio_config.out_hidden_size != text.hidden_size:

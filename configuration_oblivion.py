@@ -18,7 +18,7 @@ FOR_PEFT = ("hidden_size", "num_attention_heads")  # prompt tuning reads these f
 WHOLE: Any = None  # a layer that is not named
 # Format 1 lacks these fields. A seam that leaves them so is saved without them.
 SINCE_FORMAT_2 = {"reads": "stream", "votes": False, "stitch_width": 0, "learned_gate": False}
-SINCE_FORMAT_2 |= {"head": None, "known_tokens": 0, "opening": None}
+SINCE_FORMAT_2 |= {"head": None, "known_tokens": 0, "opening": None, "writes_after_media": True}
 
 
 @dataclass(kw_only=True)
@@ -37,6 +37,7 @@ class SeamConfig:
         votes: Whether the donor's own prediction is mixed into the host's.
         stitch_width: The width of a hidden layer in the output stitch, or 0 for a linear one.
         learned_gate: Whether the seam learns, for each token, how much to write.
+        writes_after_media: False keeps the seam closed at and after media. `oblivion train` on text alone sets that.
         gate: How much of the seam's output is added, unless a call says otherwise.
         max_relative_rms: The cap on the seam's output, relative to the host's stream.
         bypass: Whether the output stitch reads the host's stream beside the block's output.
@@ -59,6 +60,7 @@ class SeamConfig:
     votes: bool | None = None
     stitch_width: int = 0
     learned_gate: bool = False
+    writes_after_media: bool = True
     head: dict[str, Any] | None = None
     known_tokens: int = 0
     opening: int | None = None
@@ -90,6 +92,11 @@ class SeamConfig:
         """The seam as it stands in config.json."""
         fields = {name: x for name, x in vars(self).items() if (name, x) not in SINCE_FORMAT_2.items()}
         return fields | {"donor_config": self.donor_config.to_dict()} | ({"votes": self.votes} if self.is_whole else {})
+
+    @property
+    def watches_tokens(self) -> bool:
+        """Whether it needs the tokens themselves, and not only the host's stream."""
+        return self.is_whole or not self.writes_after_media
 
     @property
     def is_whole(self) -> bool:
@@ -191,13 +198,16 @@ class OblivionConfig(NestedConfig):
                 raise ValueError(
                     f"Seam {seam.name!r}: after_layer {seam.after_layer} is out of range: the host has 0-{depth - 1}."
                 )
-        self.format_version = max(self.format_version, 1 + any(map(_needs_format_2, self.seams)))
+        self.format_version = self._format()
         # PEFT looks here for a tied head, and unties it here.
         tied = getattr(self.host_config, "tie_word_embeddings", False)
         kwargs["tie_word_embeddings"] = tied and kwargs.get("tie_word_embeddings", True)
         if tied:
             self.host_config.tie_word_embeddings = kwargs["tie_word_embeddings"]
         super().__post_init__(**{name: x for name, x in kwargs.items() if name not in FOR_PEFT})
+
+    def _format(self) -> int:
+        return max(self.format_version, 1 + any(map(_needs_format_2, self.seams)))
 
     @property
     def media_token_ids(self) -> list[int]:
@@ -207,8 +217,8 @@ class OblivionConfig(NestedConfig):
 
     @property
     def tracks_media(self) -> bool:
-        """Whether a vote needs to know if media has come before a token. The cache then has a last layer for that."""
-        return bool(self.media_token_ids) and any(seam.votes for seam in self.seams)
+        """Whether a seam needs to know if media has come before a token. The cache then has a last layer for that."""
+        return bool(self.media_token_ids) and any(seam.votes or not seam.writes_after_media for seam in self.seams)
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The host's text config, from which Transformers sizes caches and logits."""
@@ -216,7 +226,10 @@ class OblivionConfig(NestedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """The config as plain data."""
-        fields = super().to_dict() | {"seams": [seam.to_dict() for seam in self.seams]}
+        fields = super().to_dict() | {
+            "seams": [seam.to_dict() for seam in self.seams],
+            "format_version": self._format(),
+        }
         fields |= {name: getattr(self.get_text_config().per_layer_config[0], name, None) for name in FOR_PEFT}
         for parent in (fields["host_config"], *(seam["donor_config"] for seam in fields["seams"])):
             parent.pop("_name_or_path", None)

@@ -111,12 +111,7 @@ class MuseSparkForCausalLM(OmniForCausalLM):
         else:
             whole = build_language_model(config.text_config)
             stack, head = whole.base_model, whole.get_output_embeddings()
-        self.model, self.lm_head = MuseSparkOmniModel(config, stack), head
-        embeddings = next(name for name, module in stack.named_modules() if module is stack.get_input_embeddings())
-        self._tied_weights_keys = {"lm_head.weight": f"model.language_model.{embeddings}.weight"}
-        towers = {"image": config.vision_config, "video": config.vision_config, "audio": config.audio_config}
-        self.input_modalities = (*(modality for modality, tower in towers.items() if tower is not None), "text")
-        self.post_init()
+        self.assemble(MuseSparkOmniModel(config, stack), head)
 
     def balance_vision(self, group: ProcessGroup | None = None, *, enabled: bool = True) -> None:
         """Share the vision tower's work between the ranks of `group`, by default all. Each must get the same batch."""

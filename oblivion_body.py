@@ -36,7 +36,7 @@ class SeamCall:
     """
 
     final_states: Tensor  # what the host's head reads
-    donors: Any = None  # the whole ones, if any of them runs
+    reader: Any = None  # of the tokens, if a seam that runs watches them
 
     def __init__(self, seams: Any, gates: dict[str, Gate], caches: dict[str, Cache], inputs: dict[str, Any]) -> None:
         self.seams, self.gates, self.caches, self.inputs = seams, gates, caches, inputs
@@ -50,12 +50,14 @@ class SeamCall:
             return stream
         inputs = {"read": self.read[name]} if name in self.read else self.inputs | {"cache": self.caches.get(name)}
         written = self.seams[name](stream, self.gates[name], **inputs)
+        if not self.seams[name].config.writes_after_media:
+            written = torch.where(self.reader.after_media.to(written.device), stream.to(written.device), written)
         return stream if is_closed(self.gates[name]) else written
 
 
 def _before_stack(stack: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-    if (call := kwargs.get("seam_call")) and call.donors:  # with no call, the host was called on its own
-        call.donors.read(call, kwargs.get("inputs_embeds"))
+    if (call := kwargs.get("seam_call")) and call.reader:  # with no call, the host was called on its own
+        call.reader.read(call, kwargs.get("inputs_embeds"))
 
 
 def _before_layer(names: list[str], layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
@@ -95,8 +97,10 @@ def _beside(module: nn.Module, used: list[nn.Module]) -> list[nn.Module]:
 
 
 def sometimes_idle(host: PreTrainedModel) -> list[nn.Module]:
-    """A stock host's towers. Our own run on a blank when other ranks need them to."""
-    return [] if own_model_class(host.config) else _beside(host, [host.get_decoder(), host.get_output_embeddings()])
+    """The host's towers, unless they run on a blank when other ranks need them to."""
+    if own_model_class(host.config):
+        return host._sometimes_idle()
+    return _beside(host, [host.get_decoder(), host.get_output_embeddings()])
 
 
 @dataclass
@@ -115,14 +119,14 @@ class OblivionModel(nn.Module):
 
     host: PreTrainedModel
     seams: Any
-    whole_donors: Any
+    reader_class: Any
     _tp_plan = _pp_plan = None
 
     def __init__(self, config: OblivionConfig, host: PreTrainedModel, seams: nn.ModuleDict) -> None:
         super().__init__()
         self.config, self.stack, self.seams = config, host.base_model, seams
         vars(self)["host"] = host  # not a child, since its head is no part of the body
-        self.whole_donors = find("WholeDonors") if any(seam.is_whole for seam in config.seams) else None
+        self.reader_class = find("TokenReader") if any(seam.watches_tokens for seam in config.seams) else None
         self.is_recurrent = has_recurrent_state(add_blocks(DynamicCache(), config))
 
     @can_return_tuple
@@ -159,8 +163,8 @@ class OblivionModel(nn.Module):
         inputs = {"attention_mask": attention_mask, "position_ids": positions}
         inputs |= {key: kwargs[key] for key in DOCUMENT_BOUNDS if key in kwargs}
         call = SeamCall(self.seams, running, caches, inputs)
-        if any(self.seams[name].config.is_whole for name in call.gates):
-            call.donors = self.whole_donors(self.config, self.host, tokens, call.inputs, cache)
+        if any(self.seams[name].config.watches_tokens for name in call.gates):
+            call.reader = self.reader_class(self.config, self.host, tokens, call.inputs, cache)
         for flag in ("output_hidden_states", "output_attentions"):
             if getattr(self.config, flag):
                 kwargs.setdefault(flag, True)
@@ -184,7 +188,7 @@ class OblivionModel(nn.Module):
             zero = zero_from([*sometimes_idle(self.host), *drafts])
             states, output.logits = states + zero, output.logits + zero
         if voters := tuple(name for name in call.read if self.seams[name].config.votes):
-            states = call.donors.beside(states, call, voters)
+            states = call.reader.beside(states, call, voters)
         recorded = {key: output.get(key) for key in ("hidden_states", "attentions", "router_logits")}
         return FusionOutput(last_hidden_state=states, cache=cache, host_output=output, voters=voters, **recorded)
 

@@ -1,7 +1,7 @@
 """One cache for a host and its blocks.
 
-The cache is a stock one: the host's layers, then each block's in the order of the seams, and last any that votes
-need. `generate` crops and reorders it whole. Each stack gets a view that holds the same layer objects at the stack's
+The cache is a stock one: the host's layers, then each block's in the order of the seams, and last any that notes
+media. `generate` crops and reorders it whole. Each stack gets a view that holds the same layer objects at the stack's
 own layer numbers.
 """
 

@@ -1,4 +1,4 @@
-"""How whole donors read the host's tokens."""
+"""How seams read the host's tokens: whole donors all of them, and others where the media is."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,8 +39,8 @@ class TokenMap(nn.Module):
         return (embedded * real).sum(-2) / real.sum(-2)
 
 
-class WholeDonors:
-    """What they read in one call: the `ids`, which of those are `media`, and their `positions`, each [rows, tokens]."""
+class TokenReader:
+    """What seams read in a call: the `ids`, which of those are `media`, and their `positions`, each [rows, tokens]."""
 
     def __init__(
         self, config: OblivionConfig, host: PreTrainedModel, tokens: Tensor, inputs: dict[str, Any], cache: Cache | None
@@ -57,7 +57,8 @@ class WholeDonors:
         self.positions = positions.to(ids.device).expand_as(ids)
 
     def read(self, call: Any, embeddings: Tensor | None) -> None:
-        """Run them, for a `SeamCall`. Past the end of a donor's context its gate is closed."""
+        """Run a `SeamCall`'s whole donors. Past the end of a donor's context its gate is closed."""
+        self.after_media = self._after_media()[..., None]
         for name in [name for name in call.gates if call.seams[name].config.is_whole]:
             seam, positions = call.seams[name], self.positions
             if limit := getattr(seam.config.donor_config, "max_position_embeddings", None):
@@ -71,7 +72,7 @@ class WholeDonors:
         columns, one = [states], states.new_ones(*states.shape[:2], 1)
         for name in voters:
             columns += [call.read[name], one * _on(call.gates[name], one)]
-        return torch.cat([x.to(states) for x in (*columns, self._after_media()[..., None])], dim=-1)
+        return torch.cat([x.to(states) for x in (*columns, self.after_media)], dim=-1)
 
     def _after_media(self) -> Tensor:
         """Whether each token is or follows media of its own document."""

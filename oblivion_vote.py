@@ -67,13 +67,15 @@ class Vote(nn.Module):
         """q / p, where `p` is the host's prediction in fp32, and `states` are the donor's final ones."""
         logits = cap_logits(self.head(states), **self.cap).to(p.device)
         groups, keeps = (_fitted(x, p.shape[1]).to(p.device) for x in (self.host_groups, self.host_keeps))
+        # With an index for each row. On a CPU, `index_add` would take a tenth of a token's time.
+        groups, own = (x.to(p.device, torch.long).expand(len(p), -1) for x in (groups, self.donor_groups))
         empty = p.new_zeros(len(p), len(self.donor_groups) + 1)
-        hosts = empty.index_add(1, groups, p)
-        donors = empty.index_add(1, self.donor_groups.to(p.device), logits.softmax(-1, torch.float32))[:, :-1]
+        hosts = empty.scatter_add(1, groups, p)
+        donors = empty.scatter_add(1, own, logits.softmax(-1, torch.float32))[:, :-1]
         left = (1 - (p * keeps).sum(1, keepdim=True)) / donors.sum(1, keepdim=True).clamp_min(TINY)
         # In logarithms, since a quotient's gradient would overflow where the host is sure.
         raised = (donors.clamp_min(TINY).log() - hosts[:, :-1].clamp_min(TINY).log()).exp() * left.clamp_min(0)
-        return keeps + F.pad(raised, (0, 1)).index_select(1, groups)
+        return keeps + F.pad(raised, (0, 1)).gather(1, groups)
 
     def forward(self, p: Tensor, host_states: Tensor, states: Tensor, gate: Tensor, after_media: Tensor) -> Ballot:
         """`gate` and `after_media` are [N, 1]."""

@@ -161,6 +161,15 @@ class OmniModel(StrictPreTrainedModel):
 class OmniForCausalLM(CausalLM, MediaGenerationMixin):
     """Encodes media once for all of `generate`, and keeps each row with its prompt."""
 
+    def assemble(self, model: OmniModel, head: nn.Module) -> None:
+        """Take these as `model` and `lm_head`, whatever the family of the text stack and the towers."""
+        self.model, self.lm_head, stack, config = model, head, model.language_model, self.config
+        embeddings = next(name for name, module in stack.named_modules() if module is stack.get_input_embeddings())
+        self._tied_weights_keys = {"lm_head.weight": f"model.language_model.{embeddings}.weight"}
+        towers = {"image": config.vision_config, "video": config.vision_config, "audio": config.audio_config}
+        self.input_modalities = (*(modality for modality, tower in towers.items() if tower is not None), "text")
+        self.post_init()
+
     def encode_prompt(self, ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `generate`, with rows in place of the media, and with the positions that these give."""
         media = self.model.take_media(model_kwargs)

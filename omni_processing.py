@@ -1,4 +1,4 @@
-"""What both processors share: matching media to markers, padding, conversations, and the collator."""
+"""What our processors share: matching media to markers, padding, conversations, and the collator."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -115,7 +115,7 @@ class OmniProcessor(ProcessorMixin):
             "video_processor": video_processor,
             "feature_extractor": feature_extractor,
         }
-        parts = {name: part or self._released(name) for name, part in parts.items()}
+        parts = {name: part or self._released(name) for name, part in parts.items() if name in self.get_attributes()}
         super().__init__(**parts, tokenizer=tokenizer, chat_template=chat_template or tokenizer.chat_template)
 
     def __call__(
@@ -288,11 +288,7 @@ class OmniProcessor(ProcessorMixin):
         )
 
     def _read_video(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        stated = next(options["video_metadata"], None)
-        fps = stated.get("fps") if isinstance(stated, dict) else getattr(stated, "fps", None)
-        video = load_video(
-            source, partial(self._frames, options=options), lambda x: self._resized(x, True, options), fps
-        )
+        video = self._load_video(source, options)
         frames, processor = torch.from_numpy(np.array(video.frames)).permute(0, 3, 1, 2), self.video_processor
         quiet = {"cap_pixels_per_frame": False} if hasattr(processor, "cap_pixels_per_frame") else {}
         inputs = processor(
@@ -304,20 +300,24 @@ class OmniProcessor(ProcessorMixin):
             **quiet,
         )
         groups, rows, columns = self._keep(inputs, tensors)["video_grid_thw"][0].tolist()
-        sound = None
-        if options.get("load_audio_from_video", options.get("use_audio_in_video")):
-            source = (
-                source.get("audio")
-                if isinstance(source, dict) and "frames" in source
-                else source
-                if is_file(source)
-                else None
-            )
-            samples = (
-                None if source is None else load_audio(source, self.feature_extractor.sampling_rate, optional=True)
-            )
-            sound = None if samples is None else self._keep_audio(samples, tensors)
+        sound = self._sound_of(source, tensors, options)
         return self._video_text(video, groups, rows * columns // processor.merge_size**2, sound, tensors)
+
+    def _load_video(self, source: Any, options: Options) -> Video:
+        stated = next(options["video_metadata"], None)
+        fps = stated.get("fps") if isinstance(stated, dict) else getattr(stated, "fps", None)
+        choose = partial(self._frames, options=options)
+        return load_video(source, choose, lambda x: self._resized(x, True, options), fps)
+
+    def _sound_of(self, video: Any, tensors: dict[str, list], options: Options) -> int | None:
+        """The tokens of a video's sound, if it has any and that is asked for."""
+        source = (
+            video.get("audio") if isinstance(video, dict) and "frames" in video else video if is_file(video) else None
+        )
+        if source is None or not options.get("load_audio_from_video", options.get("use_audio_in_video")):
+            return None
+        samples = load_audio(source, self.feature_extractor.sampling_rate, optional=True)
+        return None if samples is None else self._keep_audio(samples, tensors)
 
     def _read_audio(self, source: Any, tensors: dict[str, list], options: Options) -> str:
         samples = load_audio(source, self.feature_extractor.sampling_rate, options.get("sampling_rate"))

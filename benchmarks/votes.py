@@ -129,7 +129,7 @@ def main():
     rows = [*some["code"], *some["prose"], *data["chat"][0][:250], *data["pictures"][0][::2], *data["facts"][0]]
     fused = partial(fitted, folder / "seeing", host, SEEING[1], rows)
     if "losses" in options.parts:
-        sets = {kind: data[kind][1] for kind in ("code", "prose", "chat", "pictures")}
+        sets = {kind: data[kind][1] for kind in ("code", "prose", "chat")} | {"pictures": data["pictures"][1][::2]}
         losses(fused(), SEEING[1], sets)
     if "questions" in options.parts:
         questions(fused(), SEEING[1], {kind: data[kind][1] for kind in ("pictures", "facts")})

@@ -25,8 +25,8 @@ BACKUP = ".previous"
 IMPORT = re.compile(r"^( *from )(\.+)([\w.]+)(?= import )", re.MULTILINE)
 # What this release or an earlier one may have written.
 OURS = re.compile(
-    r"errors\.py|(base|configuration|fast|generation|kernels|layers|media|modeling|muse_spark|oblivion|omni|processing"
-    r"|qwen3_omni|serving|step3p5|utils)_\w+\.py"
+    r"errors\.py|attached_encoders\.py|(base|configuration|fast|generation|kernels|layers|media|modeling|muse_spark"
+    r"|oblivion|omni|processing|qwen3_omni|serving|step3p5|utils)_\w+\.py"
 )
 FAST_PARTS = {
     "Rnj1Config": ["FastChunkedMask"],
@@ -62,7 +62,7 @@ def _parts(fields: dict[str, Any]) -> list[str]:
             parts += [*OWN[model_type], *FAST_PARTS.get(OWN[model_type][0], [])]
         parts += ["prefer_backend", "FastAttention"] * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
         parts += ["FastDeltaNet"] * ("linear_conv_kernel_dim" in section)
-        parts += ["TokenMap", "WholeDonors"] * (section.get("reads") == "tokens")
+        parts += ["TokenMap", "TokenReader"] * (section.get("reads") == "tokens" or "writes_after_media" in section)
         parts += ["Vote", "through_the_vote"] * bool(section.get("votes"))
     return list(dict.fromkeys(parts))
 
@@ -88,7 +88,11 @@ def code_for(folder: Path, endpoint: bool = False) -> dict[str, str]:
     branch = '    if name == "{0}":\n        from .{1} import {0} as part\n'
     branches = [branch.format(part, _flattened(HOMES[part], files)) for part in _parts(fields)]
     files["base_parts.py"] = PARTS.format("".join(branches))
-    modules = [x for x in ("processing_muse_spark", "processing_qwen3_omni") if (folder / f"{x}.py").exists()]
+    modules = [
+        x
+        for x in ("processing_muse_spark", "processing_qwen3_omni", "processing_attached")
+        if (folder / f"{x}.py").exists()
+    ]
     if endpoint or any((folder / f"{x}_requests.py").exists() for x in ("serving", "generation")):
         host = fields.get("host_config", fields)
         if host.get("model_type") == "muse_glimmer":  # it is saved with stock's processor, and ours serves it too

@@ -31,7 +31,16 @@ def register() -> None:
 
     Step-3.5's model type is Transformers' own, and stays so. Load that one through `Step3p5ForCausalLM`.
     """
-    for model in map(find, ("OblivionForCausalLM", "Rnj1ForCausalLM", "MuseSparkForCausalLM", "Qwen3OmniForCausalLM")):
+    for model in map(
+        find,
+        (
+            "OblivionForCausalLM",
+            "Rnj1ForCausalLM",
+            "MuseSparkForCausalLM",
+            "Qwen3OmniForCausalLM",
+            "AttachedForCausalLM",
+        ),
+    ):
         AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
         AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
         if model.config_class.model_type != "rnj1":

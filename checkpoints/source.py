@@ -68,6 +68,10 @@ def processor_class(model_type: str) -> Any:
             from ..processing_qwen3_omni import Qwen3OmniProcessor
 
             return Qwen3OmniProcessor
+        if model_type == "oblivion_attached":
+            from ..processing_attached import AttachedProcessor
+
+            return AttachedProcessor
     except ImportError as error:
         raise InputError(f"Media needs the `media` extra: {brief(error, 200)}") from None
     return None
@@ -266,6 +270,8 @@ class Source:
         own = processor_class(host_of(self.config).model_type)
         if own is None or not any(map(self.find, TOKENIZER_FILES)):
             return None
+        if host_of(self.config).model_type == "oblivion_attached":  # its parts may be of any class
+            return self._load(own)
         # Older checkpoints keep the settings in files of their own, and the template in JSON.
         found = {
             name: read_json(path)
@@ -291,12 +297,19 @@ class Source:
         processor_class("oblivion_muse_spark")  # which says so if the `media` extra is missing
         return self._load(AutoProcessor)
 
+    def preprocessor(self, auto_class: Any) -> Any:
+        """An encoder's image processor or feature extractor."""
+        if not any(map(self.find, PROCESSOR_FILES)):
+            raise InputError(f"{self.name} has no {PROCESSOR_FILES[1]}, which says how to prepare its input.")
+        with blaming(self.name):
+            return auto_class.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+
     def save_companions(self, folder: Path) -> None:
         """Write the generation settings, and the tokenizer or processor, into `folder`, as far as there are any.
 
         They are saved afresh, not copied, so that they name their own classes and need no model type to load.
         """
-        if host_of(self.config).model_type in ("oblivion_muse_spark", "oblivion_qwen3_omni"):
+        if host_of(self.config).model_type in ("oblivion_muse_spark", "oblivion_qwen3_omni", "oblivion_attached"):
             if processor := self.processor():
                 processor.save_pretrained(folder)
         elif any(map(self.find, PROCESSOR_FILES)):

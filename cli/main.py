@@ -116,10 +116,13 @@ def attach(
     towers: Annotated[
         str | None, Option(help="A Muse Spark checkpoint to copy them from.", show_default="random")
     ] = None,
-    vision: Annotated[bool, Option(help="Attach the vision tower.")] = True,
-    audio: Annotated[bool, Option(help="Attach the audio tower.")] = True,
+    vision: Annotated[bool, Option(help="Attach Muse Spark's vision tower.")] = True,
+    audio: Annotated[bool, Option(help="Attach its audio tower.")] = True,
+    vision_encoder: Annotated[str | None, Option(help="A pretrained one, such as facebook/dinov2-small.")] = None,
+    audio_encoder: Annotated[str | None, Option(help="A pretrained one, such as openai/whisper-tiny.")] = None,
+    image_tokens: Annotated[int | None, Option(help="For each picture: a square number.", show_default="64")] = None,
 ) -> None:
-    """Give a text model or a fusion Muse Spark's vision and audio towers."""
+    """Give a text model or a fusion sight and hearing: from pretrained encoders, or Muse Spark's towers."""
     note(f"Wrote {oblivion.attach(**locals())}.")
 
 
@@ -153,6 +156,7 @@ def train(
     report_to: Annotated[list[str], Option(help="A tracker, such as tensorboard. May be repeated.")] = [],
     device: Device = None,
     dtype: Dtype = None,
+    anchor: Annotated[bool, Option(help="Keep seams from changing the host on unrelated text and media.")] = True,
 ) -> None:
     """Train a fusion's seams, LoRA, or a whole model. Run it again to resume."""
     note(f"Wrote {oblivion.train(**locals())}.")

@@ -35,11 +35,10 @@ def python_library():
     ]
 
 
-def sign(path):
+def sign():
     picture = Image.new("RGB", (512, 320), "white")
     ImageDraw.Draw(picture).text((256, 160), "Harbour", "black", ImageFont.load_default(80), "mm")
-    picture.save(path)
-    return [{"type": "image", "path": str(path)}, {"type": "text", "text": "Which word is written here?"}]
+    return [{"type": "image", "image": picture}, {"type": "text", "text": "Which word is written here?"}]
 
 
 def side_by_side(*texts):
@@ -57,7 +56,7 @@ def main():
     # From here on, only Transformers and the code inside the folder are at work.
     model = AutoModelForImageTextToText.from_pretrained(fused, trust_remote_code=True, device_map="auto")
     processor = AutoProcessor.from_pretrained(fused, trust_remote_code=True, do_image_splitting=False)
-    for content in [sign(folder / "sign.png"), *([{"type": "text", "text": x}] for x in QUESTIONS)]:
+    for content in [sign(), *([{"type": "text", "text": x}] for x in QUESTIONS)]:
         form = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template([{"role": "user", "content": content}], **form).to(model.device)
         replies = (

@@ -66,6 +66,16 @@ class Checksums:
         return hashlib.sha256("".join(sorted(self.parts[role])).encode()).hexdigest()
 
 
+def read_extracted(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a file that `extract` wrote, and what it says about them."""
+    tensors = read_tensors(path)
+    with safe_open(path, "pt") as file:
+        about = parse_json((file.metadata() or {}).get("oblivion", "{}"), path)
+    if not isinstance(about, dict) or about.get("format_version") != 1:
+        raise InputError(f"{path} was not written by `oblivion extract`, or by a later one than this.")
+    return tensors, about
+
+
 @dataclass
 class Trained:
     """One seam's file."""
@@ -77,13 +87,9 @@ class Trained:
     @classmethod
     def read(cls, path: Path, seam: Seam) -> "Trained":
         """Refuses a file that was made for a seam in another place."""
-        tensors = read_tensors(path)
-        with safe_open(path, "pt") as file:
-            about = parse_json((file.metadata() or {}).get("oblivion", "{}"), path)
-        if not isinstance(about, dict) or about.get("format_version") != 1:
-            raise InputError(f"{path} was not written by `oblivion extract`, or by a later one than this.")
-        if moved := [name for name, x in place_of(seam.config).items() if about["place"].get(name) != x]:
-            was = f"{moved[0]} {about['place'].get(moved[0])}"
+        tensors, about = read_extracted(path)
+        if moved := [name for name, x in place_of(seam.config).items() if about.get("place", {}).get(name) != x]:
+            was = f"{moved[0]} {about.get('place', {}).get(moved[0])}"
             raise InputError(f"{path} was trained with {was}. Put that back, or drop `weights` to start anew.")
         if {name: x.shape for name, x in own_tensors(seam).items()} != {
             n: x.shape for n, x in tensors.items() if n != HEAD_MAP

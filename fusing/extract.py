@@ -19,22 +19,31 @@ from ..utils.files import PathLike, new_folder, read_tensors, require_new
 from ..utils.models import seams_of
 from .copies import HEAD_MAP, Checksums, copies_of, own_tensors, place_of
 from .plan import Plan
+from .projectors import extract_projectors
 from .recipe import recipe_of
 
 RECIPE = "recipe.yaml"
 
 
 def extract(model: Any, out: PathLike, *, parents: Sequence[PathLike] = ()) -> Path:
-    """Write the new folder `out`, from whose recipe.yaml `fuse` rebuilds the fusion `model` bit for bit.
+    """Write the new folder `out`, from whose recipe.yaml `fuse` rebuilds `model` bit for bit.
 
     Edit that recipe to change a gate, or to add or drop a seam. The other seams keep their training.
 
     Args:
-        model: A fusion whose parents' own weights were not trained.
+        model: A fusion, or a model with attached encoders, whose parents' own weights were not trained.
         out: The folder to create.
         parents: Parents that were local folders, if they have moved or were fused on another machine.
     """
     out, source = require_new(out), Source(model)
+    with new_folder(out) as folder:
+        write = extract_projectors if source.config.model_type == "oblivion_attached" else _extract_seams
+        recipe = write(source, parents, folder)
+        (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return out
+
+
+def _extract_seams(source: Source, parents: Sequence[PathLike], folder: Path) -> dict[str, Any]:
     if not (seams := seams_of(source.config)) or any(seam.control for seam in seams):
         raise InputError(f"{source.credit} is not a fusion with donors in it, so there is nothing to extract.")
     donors = {seam.name: find_parent(source, seam.name, parents) for seam in seams}
@@ -56,14 +65,13 @@ def extract(model: Any, out: PathLike, *, parents: Sequence[PathLike] = ()) -> P
 
     head_maps = read_tensors(path) if (path := source.find(HEAD_MAPS)) else {}
     recipe = recipe_of(source.config, plan.host.location, {name: x.location for name, x in donors.items()})
-    with new_folder(out) as folder:
-        for seam, entry in zip(seams, recipe["seams"], strict=True):
-            prefix, entry["weights"] = f"seams.{seam.name}.", f"{seam.name}.safetensors"
-            found = reader.read(prefix + name for name in own_tensors(reader.model.seams[seam.name]))
-            tensors = {name.removeprefix(prefix): x for name, x in found}
-            tensors |= {HEAD_MAP: head_maps[seam.name]} if seam.name in head_maps else {}
-            about = {"format_version": 1, "calibrated": seam.calibrated, "place": place_of(seam)}
-            about |= {"host": checksums.of(None), "donor": checksums.of(seam.name)}
-            save_file(tensors, folder / entry["weights"], {"oblivion": json.dumps(about)})
-        (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    return out
+    for seam, entry in zip(seams, recipe["seams"], strict=True):
+        prefix, entry["weights"] = f"seams.{seam.name}.", f"{seam.name}.safetensors"
+        found = reader.read(prefix + name for name in own_tensors(reader.model.seams[seam.name]))
+        tensors = {name.removeprefix(prefix): x for name, x in found}
+        tensors |= {HEAD_MAP: head_maps[seam.name]} if seam.name in head_maps else {}
+        about = {"format_version": 1, "calibrated": seam.calibrated, "place": place_of(seam)}
+        about |= {"writes_after_media": seam.writes_after_media}
+        about |= {"host": checksums.of(None), "donor": checksums.of(seam.name)}
+        save_file(tensors, folder / entry["weights"], {"oblivion": json.dumps(about)})
+    return recipe

@@ -19,6 +19,7 @@ from ..utils.files import PathLike, new_folder, require_new, require_space
 from .calibrate import calibrate_seams
 from .copies import HEAD_MAP, Checksums, Copies, Trained, copies_of, own_tensors
 from .plan import plan_fusion
+from .projectors import rebuild_attached
 from .recipe import read_recipe
 from .selfcheck import self_check
 from .vocabulary import token_tables
@@ -50,6 +51,10 @@ def fuse(
     parsed, out = read_recipe(recipe, dtype), require_new(out)
     if column is not None and calibrate is None:
         raise InputError("--column names a column of the data for --calibrate, and there is none.")
+    if parsed.encoders:
+        if calibrate is not None:
+            raise InputError("This recipe has no seams, so there is nothing to calibrate.")
+        return rebuild_attached(parsed, out)
     documents = None if calibrate is None else Documents(calibrate, column).sample()
     plan = plan_fusion(parsed, device)
     self_check(plan)
@@ -79,6 +84,7 @@ def fuse(
             save_file(head_maps, folder / HEAD_MAPS)
         for seam in model.config.seams:
             seam.calibrated = trained[seam.name].about["calibrated"] if seam.name in trained else seam.name in fitted
+            seam.writes_after_media = seam.name not in trained or trained[seam.name].about["writes_after_media"]
         given = tables | {name: {"input_stitch.weight": x} for name, x in fitted.items()}
         _write(model, copies, given | {name: x.tensors for name, x in trained.items()}, trained, folder)
         found = {"": remember(plan.host)} | {name: remember(donor) for name, donor in plan.donors.items()}

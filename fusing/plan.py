@@ -35,6 +35,8 @@ def _parent(given: Any, revision: str | None, device: str | None) -> Source:
 
 def plan_fusion(recipe: Recipe, device: str | None = None) -> Plan:
     """Find the parents, and check the recipe against them."""
+    if recipe.encoders:
+        raise InputError("This recipe attaches encoders. Build it with `oblivion fuse`, and use the result.")
     host = _parent(recipe.host, recipe.revision, device)
     donors = {seam.name: _parent(seam.donor, seam.revision, device) for seam in recipe.seams}
     seams = [

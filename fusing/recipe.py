@@ -65,6 +65,21 @@ class SeamRecipe(_Section):
         return {name: x for name, x in vars(self).items() if name != "weights"}
 
 
+class EncodersRecipe(_Section):
+    """The `encoders` of a model from `oblivion attach`, as `oblivion extract` writes them."""
+
+    weights: str
+    vision: str | None = None
+    audio: str | None = None
+    vision_revision: str | None = None
+    audio_revision: str | None = None
+    image_tokens: int | None = None
+
+    def senses(self) -> list[str]:
+        """Those for which an encoder is named."""
+        return [sense for sense in ("vision", "audio") if getattr(self, sense)]
+
+
 class Recipe(_Section):
     """A host and its seams. `dtype` is that of the fused weights, and defaults to the host's."""
 
@@ -73,6 +88,12 @@ class Recipe(_Section):
     revision: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     format_version: int = 1
+    encoders: EncodersRecipe | None = None
+
+    def parents(self) -> list[str]:
+        """All the models that it names."""
+        encoders = [getattr(self.encoders, sense) for sense in self.encoders.senses()] if self.encoders else []
+        return [self.host, *(seam.donor for seam in self.seams), *encoders]
 
 
 class _Loader(yaml.BaseLoader):
@@ -103,7 +124,9 @@ def _complaint(error: ValidationError, where: str) -> str:
     kind, found, (*within, key) = problem["type"], problem["input"], problem["loc"] or ("",)
     numbers = [x for x in problem["loc"] if isinstance(x, int)]
     where += "".join(f", seam {n + 1}" for n in numbers if within)
-    known = list((SeamRecipe if within else Recipe).model_fields)
+    section = EncodersRecipe if "encoders" in problem["loc"][:1] and (within or kind == "model_type") else None
+    where += ", encoders" * bool(section)
+    known = list((section or (SeamRecipe if within else Recipe)).model_fields)
     if kind == "model_type":
         return f"{where} should be `key: value` lines, such as {' and '.join(known[:2])}."
     if kind == "missing":
@@ -149,6 +172,12 @@ def read_recipe(recipe: PathLike | dict[str, Any], dtype: str | None = None) -> 
     if parsed.format_version != 1:
         raise InputError(f"{where} has format_version {parsed.format_version}, and this release reads 1.")
     parsed.host = _locate(parsed.host, base)
+    if encoders := parsed.encoders:
+        if parsed.seams or parsed.dtype or not encoders.senses():
+            raise InputError(f"{where}: encoders needs vision or audio, and goes with no seams and no dtype.")
+        encoders.weights = str(base / encoders.weights)
+        for sense in encoders.senses():
+            setattr(encoders, sense, _locate(getattr(encoders, sense), base))
     names = [seam.name for seam in parsed.seams]
     for seam in parsed.seams:
         seam.donor = _locate(seam.donor, base)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from ..base_config import require
 from ..base_errors import InputError, brief
 from ..base_families import find_layers
 from ..base_loss import cap_logits
@@ -48,17 +49,14 @@ def _ids(config: PreTrainedConfig) -> Tensor:
     return torch.randint(3, min(VOCAB, config.get_text_config().vocab_size) // 2, (1, LENGTH))
 
 
-def _agree(got: Tensor, want: Tensor) -> bool:
+def agree(got: Tensor, want: Tensor) -> bool:
+    """Whether they differ by rounding alone."""
     return got.shape == want.shape and bool((got - want).abs().max() <= TOLERANCE * want.abs().max())
 
 
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)
-
-
 @contextmanager
-def _refusing(name: str, config: PreTrainedConfig, role: str) -> Iterator[None]:
+def refusing(name: str, config: PreTrainedConfig, role: str) -> Iterator[None]:
+    """Turn any failure within into the reason why this model cannot have that role."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # advice about missing kernels is beside the point for a miniature
     try:
@@ -67,7 +65,9 @@ def _refusing(name: str, config: PreTrainedConfig, role: str) -> Iterator[None]:
             yield
     except Exception as error:  # a family that does not fit fails in any way it likes
         reason = brief(error) if type(error) is ValueError else f"{type(error).__name__}: {brief(error)}"
-        raise InputError(f"{name} ({config.model_type}) cannot be a {role}: {reason.rstrip('.')}.") from error
+        raise InputError(
+            f"{name} ({config.model_type}) cannot be a{'n' * (role[0] == 'a')} {role}: {reason.rstrip('.')}."
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
 
@@ -83,23 +83,23 @@ def _watch(model: PreTrainedModel, ids: Tensor, first: int, last: int) -> tuple[
         layers[last].register_forward_hook(lambda _, args, output: leaving.append((output, stream_of(output).clone()))),
     ):
         model(input_ids=ids, use_cache=False)
-    _require(len(entering) == len(leaving) == 1, "it does not run each layer once")
+    require(len(entering) == len(leaving) == 1, "it does not run each layer once")
     plain = (*ids.shape, model.config.get_text_config().hidden_size)
-    _require(entering[0].shape == leaving[0][1].shape == plain, "it has a widened residual stream, or several")
+    require(entering[0].shape == leaving[0][1].shape == plain, "it has a widened residual stream, or several")
     return entering[0], leaving[0]
 
 
 def _check_decoding(model: OblivionForCausalLM) -> None:
     ids, prefill, pad = _ids(model.config), LENGTH - 3, 2
     whole = model(ids, use_cache=False).logits
-    _require(not _agree(whole, model(ids, use_cache=False, gates=0.0).logits), "it ignores what a seam adds")
+    require(not agree(whole, model(ids, use_cache=False, gates=0.0).logits), "it ignores what a seam adds")
 
     padded = torch.cat([ids[:, :pad], ids], dim=1)
     mask = (torch.arange(pad + LENGTH) >= pad).long()[None]
     positions, cache, steps = (mask.cumsum(-1) - 1).clamp_min(0), DynamicCache(), []
     for start, end in ((0, pad + prefill), *((n, n + 1) for n in range(pad + prefill, pad + LENGTH))):
         steps.append(model(padded[:, start:end], mask[:, :end], positions[:, start:end], cache).logits)
-    _require(_agree(torch.cat(steps, dim=1)[:, pad:], whole), "padded, cached decoding differs from a plain pass")
+    require(agree(torch.cat(steps, dim=1)[:, pad:], whole), "padded, cached decoding differs from a plain pass")
 
     cache = model(ids[:, : prefill - 1]).cache
     if model.is_recurrent and not RECURRENT_ROLLBACK:
@@ -107,7 +107,7 @@ def _check_decoding(model: OblivionForCausalLM) -> None:
     allow_rollback(cache, 2)
     model(torch.cat([ids[:, prefill - 1 : prefill], ids[:, :2]], dim=1), cache=cache)
     cache.crop(-2)
-    _require(_agree(model(ids[:, prefill:], cache=cache).logits, whole[:, prefill:]), "its cache does not roll back")
+    require(agree(model(ids[:, prefill:], cache=cache).logits, whole[:, prefill:]), "its cache does not roll back")
 
 
 def _fusion(host: PreTrainedConfig, seams: list[SeamConfig]) -> OblivionForCausalLM:
@@ -139,7 +139,7 @@ def _measure_head(model: PreTrainedModel, ids: Tensor) -> dict[str, Any] | None:
         small, large = model(input_ids=ids, use_cache=False).logits[0, 0, :2].tolist()
     head: dict[str, Any] = {"scale": float(f"{small * 2**20:.10g}"), "softcap": large if large < 2**20 else None}
     same_width = len(states) == 1 and states[0].shape[-1] == projection.weight.shape[-1]
-    return head if same_width and _agree(cap_logits(projection(states[0]), **head), logits) else None
+    return head if same_width and agree(cap_logits(projection(states[0]), **head), logits) else None
 
 
 def check_host(config: PreTrainedConfig, after_layers: list[int]) -> dict[str, Any] | None:
@@ -167,7 +167,7 @@ def check_donor(config: PreTrainedConfig, seam: SeamConfig) -> int:
     for name in kept.state_dict():
         adopt_weight(kept, name, original[name])
     initialise_rest(block)
-    _require(_agree(run_block(block, entering), leaving), "its layers compute something else outside their model")
+    require(agree(run_block(block, entering), leaving), "its layers compute something else outside their model")
     _check_decoding(_fusion(_llama(), [small]))
     return outputs
 
@@ -176,15 +176,15 @@ def check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> dict[str, A
     """Prove that the donor's stack and head, joined by us, give its own logits. Returns the seam's `head`."""
     donor, ids = miniature(config), _ids(config)
     head: Any = _measure_head(donor, ids)
-    _require(head is not None, "its logits are more than a scaled, capped projection of its last states")
+    require(head is not None, "its logits are more than a scaled, capped projection of its last states")
     small = dataclasses.replace(seam, donor_config=donor.config, after_layer=None, votes=True, known_tokens=0, **PLAIN)
     block, projection = build_block(small, torch.device("meta")), donor.get_output_embeddings()
     prefix, original = stack_prefix(donor, block), donor.state_dict()
     for name in block.state_dict():
         adopt_weight(block, name, original[prefix + name])
     states = run_stack(initialise_rest(block), block.get_input_embeddings()(ids))
-    alike = _agree(cap_logits(projection(states), **head), donor(input_ids=ids, use_cache=False).logits)
-    _require(alike and projection.in_features == block.config.hidden_size, "it cannot run from its embeddings alone")
+    alike = agree(cap_logits(projection(states), **head), donor(input_ids=ids, use_cache=False).logits)
+    require(alike and projection.in_features == block.config.hidden_size, "it cannot run from its embeddings alone")
     _check_decoding(_fusion(_llama(), [small]))
     return head | {
         "bias": projection.bias is not None,
@@ -194,14 +194,14 @@ def check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> dict[str, A
 
 def check_text_model(name: str, config: PreTrainedConfig) -> dict[str, Any]:
     """Prove that a text model computes the same under towers. Returns the `head` for their config."""
-    with _refusing(name, config, "text stack under towers"):
+    with refusing(name, config, "text stack under towers"):
         text, ids = miniature(config), _ids(config)
         head: Any = _measure_head(text, ids)
-        _require(head is not None, "its logits are more than a scaled, capped projection of its last states")
+        require(head is not None, "its logits are more than a scaled, capped projection of its last states")
         omni = on_meta(MuseSparkForCausalLM, MuseSparkOmniConfig(text_config=text.config, head=head))
         omni.model.language_model, omni.lm_head = text.base_model, text.get_output_embeddings()
         want = text(input_ids=ids, use_cache=False).logits
-        _require(_agree(omni(ids).logits, want), "it computes something else from embeddings than from tokens")
+        require(agree(omni(ids).logits, want), "it computes something else from embeddings than from tokens")
     return head
 
 
@@ -209,14 +209,14 @@ def self_check(plan: Plan) -> None:
     """Check every parent, and record in the plan's config what the checks measured."""
     config = plan.config
     with progress("Checking the parents", 1 + len(config.seams)) as advance:
-        with _refusing(plan.host.name, plan.host.config, "host"):
+        with refusing(plan.host.name, plan.host.config, "host"):
             config.head = check_host(plan.host.config, sorted({x.after_layer for x in config.seams} - {None}))
             plain = config.head is not None or not any(seam.votes for seam in config.seams)
-            _require(plain, "its logits are more than a scaled, capped projection, so no donor can vote beside it")
+            require(plain, "its logits are more than a scaled, capped projection, so no donor can vote beside it")
         advance(1)
         for seam in config.seams:
             donor = plan.donors[seam.name]
-            with _refusing(donor.name, donor.config, "donor"):
+            with refusing(donor.name, donor.config, "donor"):
                 if seam.is_whole:
                     seam.head = check_whole_donor(donor.config, seam)
                 else:

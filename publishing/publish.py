@@ -103,7 +103,7 @@ def _ready(folder: Path, repo_id: str) -> Path:
 
 def _ready_small(folder: Path, repo_id: str) -> Path:
     recipe = read_recipe(folder / RECIPE)
-    if local := [x for x in (recipe.host, *(seam.donor for seam in recipe.seams)) if Path(x).expanduser().is_dir()]:
+    if local := [x for x in recipe.parents() if Path(x).expanduser().is_dir()]:
         raise InputError(f"No one else has the parent {local[0]}. Publish it, and put its Hub id in {folder / RECIPE}.")
     if (folder / README).exists():
         with runnable(folder):  # which proves that it can be rebuilt

@@ -77,8 +77,28 @@ def qwen_processor():
     return oblivion.Qwen3OmniProcessor(tokenizer=tokenizer(QWEN_NAMES.values(), QWEN_PARTS, **QWEN_NAMES))
 
 
+def whisper():
+    """Its window is one second."""
+    sizes = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "num_mel_bins": 8, "max_source_positions": 50}
+    sizes |= {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")}
+    ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
+    return tf.WhisperConfig(vocab_size=8, **sizes, **ids), tf.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+
+
+VIT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+VIT |= {"image_size": 32, "patch_size": 8}
+SIDE = {"height": 32, "width": 32}
+
+
+def attached_processor():
+    parts = tf.ViTImageProcessor(size=SIDE), tokenizer(MUSE_PARTS.values(), MUSE_PARTS), whisper()[1]
+    return oblivion.AttachedProcessor(*parts, image_tokens=4, samples_per_token=640)
+
+
 def processor_for(model):
     config = getattr(model.config, "host_config", model.config)
+    if config.model_type == "oblivion_attached":
+        return attached_processor()
     return qwen_processor() if "qwen" in config.model_type else muse_processor()
 
 

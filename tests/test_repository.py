@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = ["", "utils", "fast", "checkpoints", "data", "fusing", "training", "serving", "inspecting", "publishing"]
 LAYERS += ["cli"]
 SOURCE = [path for layer in LAYERS for path in (ROOT / layer).glob("*.py") if path.name != "__init__.py"]
-OWNERS = ["oblivion", "rnj1", "step3p5", "muse_spark", "qwen3_omni"]
+OWNERS = ["oblivion", "rnj1", "step3p5", "muse_spark", "qwen3_omni", "attached"]
 
 
 def level(path):

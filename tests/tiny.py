@@ -9,6 +9,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from oblivion import (
+    AttachedConfig,
+    AttachedForCausalLM,
     MuseSparkForCausalLM,
     MuseSparkOmniConfig,
     OblivionConfig,
@@ -218,7 +220,7 @@ def voting():
         glimmer(),
         {"name": "voter", "donor_config": other, "head": {"tied": True}, "gate": 0.8},
         {"name": "writer", "donor_config": gemma(num_hidden_layers=3, layer_types=gemma().layer_types[:3]), **writer},
-        seam("cut", llama(), 1, 2, 1),
+        seam("cut", llama(), 1, 2, 1, writes_after_media=False),
         head={"scale": 1.7, "softcap": 5.0},
     )
     tables = model.seams["voter"]
@@ -251,6 +253,12 @@ def qwen3_omni():
     return scramble(Qwen3OmniForCausalLM(Qwen3OmniConfig(**omni.qwen_fields())))
 
 
+def attached():
+    encoders = {"vision_config": tf.ViTConfig(**omni.VIT), "audio_config": omni.whisper()[0]}
+    sizes = {"image_tokens": 4, "frames_per_token": 2}
+    return scramble(AttachedForCausalLM(AttachedConfig(text_config=llama(), **encoders, **sizes, **omni.MARKERS)))
+
+
 def omni_host():
     return fusion(Qwen3OmniConfig(**omni.qwen_fields()), seam("llama", llama(), 0, 1, 0))
 
@@ -267,6 +275,7 @@ MODELS = {
     "muse_on_rnj1": lambda: muse_spark(rnj1_fields()),
     "qwen3_omni": qwen3_omni,
     "omni_host": omni_host,
+    "attached": attached,
 }
 
 

@@ -61,7 +61,7 @@ def identity(maker: RowMaker, documents: Documents, settings: Settings, parts: P
         "number of ranks, or shard": [world_size(), settings.shard],
         "dtype": source.dtype,
         "batch_size": settings.batch_size or ("to suit a GPU" if source.on_gpu else "to suit a CPU"),
-    } | {name: getattr(settings, name) for name in ("learning_rate", "quantize", "seed")}
+    } | {name: getattr(settings, name) for name in ("learning_rate", "quantize", "seed", "anchor")}
 
 
 def older_identity(source: Source, rows: list[Row], settings: Settings) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def older_identity(source: Source, rows: list[Row], settings: Settings) -> dict[
         digest.update(json.dumps(row.get("messages")).encode())
         digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
     model = source.revision or str(Path(source.name).resolve())
-    return {"model": model, DATA: digest.hexdigest(), "batch_size": settings.batch_size}
+    return {"model": model, DATA: digest.hexdigest(), "batch_size": settings.batch_size, "anchor": None}
 
 
 def format_of(run: Path) -> int:

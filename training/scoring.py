@@ -8,8 +8,9 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base_errors import InputError
 from ..base_loss import IGNORED
@@ -49,6 +50,16 @@ def parts_of(
         yield maker.rows([change(x) for x in documents.read(window)], allow_none=True), documents.share(window)
 
 
+def spoken_only(batch: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
+    """Without the line break that a template puts after the end of a turn. No model ever writes it, or need know it."""
+    labels, special = F.pad(batch["labels"], (0, 1), value=IGNORED), tokenizer.added_tokens_decoder
+    for row, at in ((labels[:, 2:] == IGNORED) & (labels[:, 1:-1] != IGNORED)).nonzero().tolist():
+        before, last = labels[row, at : at + 2].tolist()
+        if before in special and special[before].special and tokenizer.decode([last]).isspace():
+            labels[row, at + 1] = IGNORED
+    return batch | {"labels": labels[:, :-1].contiguous()}
+
+
 @torch.no_grad()
 def score(
     model: PreTrainedModel, maker: RowMaker, parts: Iterable[Part], label: str, batch_size: int = 4, **options: Any
@@ -63,7 +74,7 @@ def score(
             for number, group in groupby(rows, key=lambda row: row["document"]):
                 own = list(group)
                 for some in (own[at : at + batch_size] for at in range(0, len(own), batch_size)):
-                    batch = maker.collate(some)
+                    batch = spoken_only(maker.collate(some), maker.tokenizer)
                     targets = batch["labels"][:, 1:][batch["labels"][:, 1:] != IGNORED]
                     loss = model(**on_device_of(model, batch), use_cache=False, **options).loss.item()
                     sums[number][0] += loss * len(targets)

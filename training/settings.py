@@ -52,6 +52,7 @@ class Settings:
     eval_data: Any
     column: str | None
     report_to: str | Sequence[str]
+    anchor: bool
 
     def __post_init__(self) -> None:
         counts = ("tokens", "epochs", "batch_size", "learning_rate", "save_minutes", "lora_rank")

@@ -19,9 +19,10 @@ from ..data.rows import Row, RowMaker, row_length
 from ..modeling_oblivion import HEAD_MAPS
 from ..utils.console import note, progress
 from ..utils.files import PathLike, claimed, read_json, read_tensors, require_new, require_space
-from ..utils.models import on_device_of
+from ..utils.models import on_device_of, seams_of
 from . import ranks
-from .block_cache import cache_first_block
+from .anchor import Anchor, close_after_media
+from .frozen_cache import cache_encoders, cache_first_block
 from .judge import Judge
 from .record import write_record
 from .resuming import RECORD, SETTINGS, clear_run, format_of, identity, older_identity, resume_point, run_folder
@@ -64,6 +65,7 @@ def train(
     report_to: str | Sequence[str] = (),
     device: str | None = None,
     dtype: str | None = None,
+    anchor: bool = True,
 ) -> Path:
     """Train `model` on `data`, and write the result to the new folder `out`.
 
@@ -96,6 +98,7 @@ def train(
         report_to: Trackers as `Trainer` names them, such as "tensorboard".
         device: Such as "cpu" or "cuda:1". By default, the GPUs if there are any.
         dtype: That in which the frozen layers run. The result keeps the model's own.
+        anchor: Hold seams to the host on text that it samples, and after media if the data has none.
     """
     settings = Settings(**{name: x for name, x in locals().items() if name in Settings.__annotations__})
     settings.shard = (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
@@ -151,7 +154,13 @@ def _train(
     gpu_tokens = schedule.tokens if source.on_gpu and version > 2 else 0  # an older run keeps its batch
     settings.batch_size = settings.batch_size or parts.batch_size(length, gpu_tokens)
     arguments = arguments_for(run, source, settings)
+    for seam in seams_of(source.config) if parts.stitches and documents.has_media else ():
+        seam.writes_after_media |= bool(seam.gate)
     model, changed = _load(source, settings, parts)
+    writing = [x.name for x in seams_of(source.config) if parts.stitches and x.gate and x.after_layer is not None]
+    anchored = writing if settings.anchor and version > 2 else []
+    if not documents.has_media:
+        close_after_media(model, source.config, anchored)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
 
@@ -164,13 +173,15 @@ def _train(
     def batch_of(some: list[Row]) -> Row:
         return maker.collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
 
-    with ranks.on_first_rank(lambda: claimed(run)):
+    with ranks.on_first_rank(lambda: claimed(run)), ExitStack() as caches:
         expected = same_run | (older_identity(source, schedule.known, settings) if version < 3 else {})
         checkpoint = ranks.agreed(resume_point(run, expected) if ranks.rank() == 0 else None)
+        caches.enter_context(cache_encoders(model, run / "blocks"))
         before = judge.loss(model, "Scoring before")
         stitches = _whiten(model, schedule.known, batch_of, settings, source) if parts.stitches else {}
+        anchor = Anchor(model, maker.tokenizer, schedule.tokens, length, steps, settings.seed) if anchored else None
         if stitches and not settings.shard:  # a rank that skipped a sharded block would leave the others waiting
-            stop_caching = cache_first_block(model, schedule.known, run / "blocks")
+            stop_caching = cache_first_block(model, schedule.known + (anchor.rows if anchor else []), run / "blocks")
         else:
             stop_caching = ExitStack()
         rates = _rates(model, stitches, steps, settings, parts)
@@ -184,7 +195,7 @@ def _train(
         with stop_caching, progress("Training", steps) as advance:
             watcher = StepCallback(settings.save_minutes, advance)
             trainer = LeanTrainer(model, arguments, partial(divisible, batch_of), schedule, callbacks=[watcher])
-            trainer.choose(trained, rates, list(stitches.values()))
+            trainer.choose(trained, rates, list(stitches.values()), anchor)
             trainer.remove_callback(PrinterCallback)
             trainer.train(resume_from_checkpoint=checkpoint)
         after = judge.loss(model, "Scoring after")

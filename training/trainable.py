@@ -16,7 +16,7 @@ from ..configuration_oblivion import CONTROLS
 from ..utils.models import has_attached_towers, seams_of
 from .ranks import whole
 
-TOWERS = ("model.vision_", "model.audio_tower.")
+TOWERS = ("model.vision_", "model.audio_tower.", "model.projectors.")  # pretrained encoders stay frozen
 DROPS = re.compile(r"dropout|layerdrop|drop_path|drop_prob|pdrop|jitter")
 
 

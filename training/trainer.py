@@ -31,6 +31,7 @@ from ..checkpoints.loading import uses_bfloat16
 from ..checkpoints.source import Source
 from ..utils.console import note
 from ..utils.files import new_folder, read_json, read_tensors
+from .anchor import Anchor
 from .ranks import agreed, local, on_first_rank, rank, whole, world_size
 from .settings import Settings
 from .whitening import Coordinates
@@ -131,9 +132,15 @@ class LeanTrainer(Trainer):
     If the tensors are sharded, each rank saves its own parts.
     """
 
-    def choose(self, trained: dict[str, nn.Parameter], rates: dict[str, float], stitches: list[Coordinates]) -> None:
-        """Say what trains, at which peak rates, and which stitches step in coordinates of their own."""
-        self.trained, groups = trained, defaultdict(list)
+    def choose(
+        self,
+        trained: dict[str, nn.Parameter],
+        rates: dict[str, float],
+        stitches: list[Coordinates],
+        anchor: Anchor | None,
+    ) -> None:
+        """Say what trains, at which peak rates, which stitches step in coordinates of their own, and on what anchor."""
+        self.trained, self.anchor, groups = trained, anchor, defaultdict(list)
         self.rows_at_once = self.args.per_device_train_batch_size
         self.part = rank() if any(isinstance(weight, DTensor) for weight in trained.values()) else 0
         for name, weight in trained.items():
@@ -153,6 +160,8 @@ class LeanTrainer(Trainer):
                 [inputs] if self.rows_at_once == self.args.per_device_train_batch_size else parts(self.rows_at_once)
             )
             with suppress(torch.OutOfMemoryError):  # whose traceback holds the step's tensors, so it must end first
+                for penalty in self.anchor.losses(self.state.global_step) if self.anchor else ():
+                    self.accelerator.backward(penalty)  # the ranks average it with the gradients that follow
                 return torch.stack([step(model, batch, num_items_in_batch) for batch in batches]).sum()
             model.zero_grad()
             self._make_do()

@@ -21,7 +21,8 @@ def seams_of(config: PreTrainedConfig) -> list:
 
 def has_attached_towers(config: PreTrainedConfig) -> bool:
     """Whether its towers came from `oblivion attach`, and so are ours to train."""
-    return host_of(config).model_type == "oblivion_muse_spark" and not host_of(config).is_native
+    host = host_of(config)
+    return host.model_type == "oblivion_attached" or (host.model_type == "oblivion_muse_spark" and not host.is_native)
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -1,5 +1,7 @@
 """What holds for every model with towers, on prompts that mix all kinds of media."""
 
+import re
+
 import omni
 import pytest
 import tiny
@@ -12,7 +14,7 @@ OPTIONS = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate"
 OPTIONS |= {"suppress_tokens": list(range(16))}
 
 
-@pytest.fixture(params=["muse_spark", "muse_on_rnj1", "qwen3_omni", "omni_host"])
+@pytest.fixture(params=["muse_spark", "muse_on_rnj1", "qwen3_omni", "omni_host", "attached"])
 def model(request):
     return tiny.MODELS[request.param]()
 
@@ -105,12 +107,14 @@ def test_trainer_moves_every_tower_and_checkpointing_changes_no_gradient(model, 
     processor, samples = omni.processor_for(model), [{"messages": chat} for chat in omni.mixed_chats()]
     batch, calls = processor.collate(samples, **omni.SMALL), []
     want = tiny.gradients(model.train(), **batch)
-    assert want.keys() >= {name for name, _ in model.named_parameters()}
+    assert want.keys() >= {name for name, weight in model.named_parameters() if weight.requires_grad}
     model.activation_checkpointing_enable()
-    first = next(module for name, module in model.named_modules() if "audio_tower.layers.0." in name)
+    first = next(module for name, module in model.named_modules() if re.search(r"audio\S+layers.0.", name))
     with first.register_forward_pre_hook(lambda *_: calls.append(1)):
+        model(**batch)
+        once = len(calls)
         tiny.close(tiny.gradients(model, **batch), want, 1e-5)
-    assert len(calls) == 2
+    assert len(calls) == 3 * once > 0
     arguments = TrainingArguments(tmp_path, use_cpu=True, max_steps=3, learning_rate=3e-3, remove_unused_columns=False)
     Trainer(model, arguments, lambda rows: processor.collate(rows, **omni.SMALL), samples).train()
     assert model(**batch).loss < want["loss"] - 0.3
@@ -161,7 +165,8 @@ def test_text_options_never_touch_sound(model, options):
 def test_media_is_counted_for_each_prompt(model):
     processor, picture = omni.processor_for(model), omni.pixels(28, 28)
     texts = [processor.image_token, "none", processor.image_token]
-    assert len(processor(text=texts, images=[picture, None, picture])["image_grid_thw"]) == 2
+    both = processor(text=texts, images=[picture, None, picture])
+    assert len(both.get("image_grid_thw", both["pixel_values"])) == 2
     with pytest.raises(InputError, match="Prompt 0 has 1"):
         processor(text=texts, images=[[picture, picture], [], []])
     with pytest.raises(InputError, match=r"2 .* markers, and comes with 1"):
@@ -179,7 +184,7 @@ def test_token_counts_can_be_predicted(model):
         "input_ids"
     ]
     assert [ids.count(4), ids.count(6)] == counts.num_image_tokens + counts.num_audio_tokens
-    assert ids.count(5) == counts.num_video_tokens[0] // (1 if "Qwen" in type(processor).__name__ else 2)
+    assert ids.count(5) == counts.num_video_tokens[0] // (2 if "Muse" in type(processor).__name__ else 1)
 
 
 def test_the_processor_loads_as_remote_code(model, tmp_path):

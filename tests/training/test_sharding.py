@@ -17,7 +17,9 @@ from oblivion.checkpoints.source import Source
 
 
 @pytest.mark.parametrize(
-    "names", [["flagship", "rnj1", "step3p5"], ["muse_spark", "qwen3_omni", "own_parents"], ["voting"]], ids="+".join
+    "names",
+    [["flagship", "rnj1", "step3p5"], ["muse_spark", "qwen3_omni", "own_parents"], ["voting", "attached"]],
+    ids="+".join,
 )
 def test_every_way_of_sharding_equals_one_process(names, saved, tmp_path):
     for name in names:
@@ -27,7 +29,9 @@ def test_every_way_of_sharding_equals_one_process(names, saved, tmp_path):
             batch = {key: x.contiguous().clone() for key, x in tiny.rank_batch(model, rank).items()}
             save_file(batch, folder / f"batch{rank}.tensors")
     said = run_script("sharded.py", *(tmp_path / name for name in names), ranks=2)
-    assert said.count("agreed") == 2 * sum(3 if name in ("flagship", "rnj1", "voting") else 5 for name in names)
+    assert said.count("agreed") == 2 * sum(
+        3 if name in ("flagship", "rnj1", "voting", "attached") else 5 for name in names
+    )
 
 
 def test_expert_counts_and_vision_are_shared_between_ranks(tmp_path):

@@ -113,3 +113,9 @@ def test_a_step_that_runs_out_of_memory_is_taken_in_parts_to_the_same_result(fus
     folders = roomy, oblivion.train(fused, ROWS, tmp_path / "cramped", **options)
     tiny.close(*(oblivion.OblivionForCausalLM.from_pretrained(x).state_dict() for x in folders), 1e-3)
     assert "Resuming from" in capsys.readouterr().err
+
+
+def test_a_line_break_after_the_end_of_a_turn_is_not_scored():
+    model, row = tiny.stock(tiny.llama()), {"instruction": "Two?", "output": "Four."}
+    templates = tiny.TEMPLATE, tiny.TEMPLATE.replace("</s>", "</s>{{ '\\n' }}")
+    assert [oblivion.eval((model, tiny.tokenizer(chat_template=x)), [row])["tokens"] for x in templates] == [6, 6]

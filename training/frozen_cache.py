@@ -1,9 +1,11 @@
-"""Keeps a frozen block's outputs on disk, so that a row which comes round again does not run the block."""
+"""Keeps the outputs of frozen blocks and encoders on disk, so that what comes round again does not run them."""
 
 import hashlib
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,34 @@ def _key(ids: Tensor, labels: Tensor) -> tuple[str, int]:
     """A row's name, and its length. Nothing after its last label matters."""
     length = int((labels != IGNORED).nonzero().max()) + 1
     return hashlib.sha256(torch.stack([ids, labels])[:, :length].long().cpu().numpy().tobytes()).hexdigest(), length
+
+
+def _keep(output: Tensor, file: Path) -> None:
+    with suppress(SafetensorError, OSError):  # the disk is full, so it will be computed again
+        save_file({"output": output.contiguous()}, file.with_suffix(".partial"))
+        file.with_suffix(".partial").rename(file)
+
+
+def cache_encoders(model: PreTrainedModel, folder: Path) -> ExitStack:
+    """Cache attached encoders that are frozen, by their input, in up to half of the free disk."""
+    undo, floor = ExitStack(), shutil.disk_usage(folder.parent).free / 2
+
+    def cached(forward: Callable[..., Tensor], values: Tensor, *length: int) -> Tensor:
+        own = values[..., : length[0]] if length else values  # without the padding that its batch gave it
+        name = hashlib.sha256(own.float().cpu().numpy().tobytes()).hexdigest()
+        if (file := folder / f"{name}-{rank()}.safetensors").exists():
+            return read_tensors(file)["output"].to(values.device)
+        output = forward(values, *length)
+        if shutil.disk_usage(folder).free > floor:
+            _keep(output, file)
+        return output
+
+    for encoder in getattr(getattr(model, "host", model).base_model, "encoders", {}).values():
+        if not any(weight.requires_grad for weight in encoder.parameters()):
+            folder.mkdir(exist_ok=True)
+            undo.callback(setattr, encoder, "forward", encoder.forward)
+            encoder.forward = partial(cached, encoder.forward)
+    return undo
 
 
 def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> ExitStack:
@@ -48,7 +78,7 @@ def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> 
     read_block = seam.read_block
 
     def note_rows(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        keys[:] = map(_key, kwargs["input_ids"], kwargs["labels"])
+        keys[:] = map(_key, kwargs["input_ids"], kwargs.get("labels", kwargs["input_ids"]))
 
     def read_cached(entering: Tensor, **block_inputs: Any) -> Tensor:
         files = [folder / f"{name}-{rank()}.safetensors" for name, _ in keys]
@@ -57,9 +87,7 @@ def cache_first_block(model: PreTrainedModel, rows: list[Row], folder: Path) -> 
         for index, (key, file) in enumerate(zip(keys, files, strict=True)):
             output = read_tensors(file)["output"] if file.exists() else fresh[index, : key[1]]  # type: ignore[index]
             if key in repeated and not file.exists():
-                with suppress(SafetensorError, OSError):  # the disk is full, so the block will run again
-                    save_file({"output": output.contiguous()}, file.with_suffix(".partial"))
-                    file.with_suffix(".partial").rename(file)
+                _keep(output, file)
             outputs.append(output.to(entering.device))
         return pad_sequence([*outputs, entering[0].to(outputs[0])], batch_first=True)[:-1]
 

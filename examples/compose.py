@@ -1,0 +1,76 @@
+"""Compose two skills: a host that can add, and a donor that knows the number behind each of 4,000 keys.
+
+Neither can add keys. A seam learns that from 800 keys, and is scored on others. The task is key-value arithmetic, after
+CALM (Bansal et al., 2024). The parents are trained here from nothing.
+
+    python examples/compose.py FOLDER [--seeds 3] [--small]
+"""
+
+import itertools
+import random
+import string
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, TokenizersBackend, set_seed
+
+import oblivion
+
+LETTERS = [*string.ascii_letters, *"äöüßéèàçñåøæ"]
+NUMBERS = range(20)
+WORDS = ["<pad>", "+", "-", "=", *LETTERS, *map(str, range(-38, 58))]
+KEYS = random.Random(0).sample([f"{a} {b}" for a, b in itertools.product(LETTERS, LETTERS)], 4000)
+VALUES = dict(zip(KEYS, random.Random(1).choices(NUMBERS, k=len(KEYS)), strict=True))
+TRAINED, TUNED, REPORTED = KEYS[:2000], KEYS[2000:3000], KEYS[3000:]  # settings were chosen on the second part
+SEAM = {"after_layer": -1, "stitch_width": 256, "learned_gate": True, "bypass": True, "max_relative_rms": 8}
+ROWS = {"batch_size": 64, "packing": False, "seq_len": 16}
+
+
+def sums(count, choose, keys=None):
+    """Such as `x 7 + y 3 - z 12 =`, where each number follows a stray letter. Or with a key for each such pair."""
+
+    def term():
+        if keys:
+            return (key := choose.choice(keys)), VALUES[key]
+        return f"{choose.choice(LETTERS)} {(number := choose.choice(NUMBERS))}", number
+
+    def row():
+        (texts, values), signs = zip(term(), term(), term(), strict=True), choose.choices("+-", k=2)
+        answer = values[0] + sum(x if sign == "+" else -x for sign, x in zip(signs, values[1:], strict=True))
+        return {"prompt": f"{texts[0]} {signs[0]} {texts[1]} {signs[1]} {texts[2]} =", "completion": f" {answer}"}
+
+    return [row() for _ in range(count)]
+
+
+def facts(count, choose):
+    """One to three keys, and the number behind the last. No row holds a sum."""
+
+    def row(key):
+        before = (f"{x} {choose.choice('+-')} " for x in choose.sample(KEYS, choose.randrange(3)))
+        return {"prompt": "".join(before) + key, "completion": f" {VALUES[key]}"}
+
+    return [row(key) for key in itertools.islice(itertools.cycle(KEYS), count)]
+
+
+def tokenizer():
+    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(WORDS)}, "<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return TokenizersBackend(tokenizer_object=backend, pad_token="<pad>")
+
+
+def parent(out, width, depth, rows, **options):
+    if not out.exists():
+        set_seed(0)
+        sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
+        config = LlamaConfig(
+            vocab_size=len(WORDS), num_attention_heads=4, bos_token_id=None, eos_token_id=None, **sizes
+        )
+        oblivion.train((AutoModelForCausalLM.from_config(config), tokenizer()), rows, out, **ROWS | options)
+    return out
+
+
+@torch.no_grad()
+def accuracy(folder, rows):
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, device_map="auto")
+    ids = tokenizer()([x["prompt"] + x["completion"] for x in rows], return_tensors="pt").input_ids.to(model.device)
+    return (model(ids[:, :-1]).logits[:, -1].argmax(-1) == ids[:, -1]).float().mean().item()

@@ -1,0 +1,87 @@
+"""What a seam must not forget."""
+
+import omni
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+
+import oblivion
+from oblivion.training import anchor
+from oblivion.training.trainable import add_lora
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+
+
+@torch.no_grad()
+def divergence(model, ids, host=None):
+    p, q = (x.log_softmax(-1) for x in ((host or model)(ids, gates=0.0).logits, model(ids).logits))
+    return (p.exp() * (p - q)).sum(-1).mean(-1)
+
+
+def test_by_default_a_seam_learns_the_data_and_leaves_other_text_to_the_host(fused, corpus, tmp_path, command):
+    for name, flags in (("held", []), ("free", ["--no-anchor"])):
+        command("train", fused, "--data", corpus, "--out", tmp_path / name, "--tokens=12000", "--seq-len=64", *flags)
+    held, free = (divergence(load(tmp_path / name), tiny.ids(8, 64)).mean() for name in ("held", "free"))
+    assert held < 0.6 * free
+    assert oblivion.eval(tmp_path / "held", corpus)["seams"]["llama"]["share"] > 0.3
+
+
+def test_the_rows_are_the_hosts_own_text_and_chats_whatever_its_settings():
+    model, tokenizer = tiny.attention_only(), tiny.tokenizer()
+    model.host.transformer.ln_f.weight.data *= 3
+    model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=9.0)
+    ids = anchor.Anchor(model, tokenizer, 64 * 64 * anchor.REUSE / anchor.SHARE, 64, 10, 0).ids
+    assert model.generation_config.top_k == 1
+    chats = torch.tensor([x.startswith("<s><|turn|>user") and "<|turn|>assistant" in x for x in tokenizer.decode(ids)])
+    assert chats.sum() == len(ids) / 2 == 32
+    log_p = model(ids[~chats], gates=0.0).logits[:, :-1].log_softmax(-1)
+    surprise, entropy = F.nll_loss(log_p.mT, ids[~chats, 1:]), -(log_p.exp() * log_p).sum(-1).mean()
+    assert surprise.item() == pytest.approx(entropy.item(), abs=0.1)
+
+
+@pytest.mark.parametrize(("steps", "tokens"), [(12, 12 * 32), (2, 30 * 32)])
+def test_the_penalty_is_the_mean_kl_from_the_host_without_its_adapters(steps, tokens):
+    model, host = tiny.attention_only(), tiny.attention_only()
+    add_lora(model, 2, 0)
+    for name, weight in model.named_parameters():
+        weight.data += 0.3 * torch.randn_like(weight) * ("lora_B" in name)
+    held = anchor.Anchor(model, tiny.tokenizer(), tokens, 32, steps, 0)
+    total = sum(piece for step in range(steps) for piece in held.losses(step))
+    rows = held.ids[torch.arange(held.count) % len(held.ids)]
+    tiny.close(total / steps, anchor.WEIGHT * divergence(model, rows, host).mean())
+    assert all(weight.requires_grad for name, weight in model.named_parameters() if "lora_" in name)
+
+
+def test_trained_on_text_a_seam_leaves_pictures_to_the_host_until_it_meets_some(parents, corpus, tmp_path):
+    recipe = {"host": parents / "glimmer", "seams": [tiny.seam("cut", parents / "llama", 1, 2, 1)]}
+    fused = oblivion.fuse(recipe, tmp_path / "fused")
+    (stock := tiny.glimmer_processor()).chat_template = omni.muse_processor().chat_template
+    stock.save_pretrained(fused)
+    inputs = stock(text="see <|patch|> now", images=omni.pixels(28, 56), return_tensors="pt")
+    before = torch.arange(inputs.input_ids.shape[1]) < (inputs.input_ids[0] == 4).int().argmax()
+
+    def changed(folder):
+        """Where the seam writes."""
+        model = load(folder)
+        own, host = (model(**inputs, gates=x, output_hidden_states=True).hidden_states[2] for x in (1.0, 0.0))
+        return (own != host).any(-1)[0]
+
+    text = oblivion.train(fused, corpus, tmp_path / "text", tokens=500, seq_len=64)
+    assert torch.equal(changed(text), before)
+    model, options = load(text), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    first = {name: x[:, int(before.sum()) :] if x.shape == inputs.input_ids.shape else x for name, x in inputs.items()}
+    tiny.close(*(model.generate(**first, **options, gates=gate).logits for gate in (1.0, 0.0)), 0)
+    assert model.config.format_version == 2
+    assert torch.equal(
+        changed(oblivion.fuse(oblivion.extract(text, tmp_path / "small") / "recipe.yaml", tmp_path / "again")), before
+    )
+    assert changed(oblivion.train(fused, corpus, tmp_path / "free", tokens=500, seq_len=64, anchor=False)).all()
+
+    (tmp_path / "a.png").write_bytes(omni.picture_file(omni.pixels(28, 28)))
+    seeing = oblivion.train(text, [{"image": tmp_path / "a.png", "text": "noise"}], tmp_path / "seeing")
+    assert changed(seeing).all()
+    assert changed(oblivion.train(seeing, corpus, tmp_path / "last", tokens=100, seq_len=64)).all()
