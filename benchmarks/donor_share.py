@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--corpus", choices=["code", "prose"], default="code")
     parser.add_argument("--recipe", type=Path, default=Path(__file__).parents[1] / "recipes/demo.yaml")
     parser.add_argument("--tokens", type=int, default=250_000)
+    parser.add_argument("--no-anchor", action="store_true")
     options = parser.parse_intermixed_args()
     folder, host = options.folder, read_recipe(options.recipe).host
     data, fused = folder / "train.jsonl", folder / "fused"
@@ -66,6 +67,7 @@ def main() -> None:
         (kind, _, rate), started, model = run.partition(":"), time.monotonic(), host
         if kind != "host":
             how = {"control": kind if "donor" in kind else None, "learning_rate": float(rate) if rate else None}
+            how["anchor"] = not options.no_anchor
             how |= {"lora": True, "lora_rank": matching_rank(host, fused), "batch_size": 1} if kind == "lora" else {}
             model = oblivion.train(host if kind == "lora" else fused, data, folder / run, tokens=options.tokens, **how)
         result = {"seconds": time.monotonic() - started}

@@ -12,7 +12,7 @@ import string
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, TokenizersBackend, set_seed
+from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig, TokenizersBackend, set_seed
 
 import oblivion
 
@@ -43,11 +43,11 @@ def sums(count, choose, keys=None):
 
 
 def facts(count, choose):
-    """One to three keys, and the number behind the last. No row holds a sum."""
+    """Such as `a b + c d`, and the number behind that last key. No row holds a sum."""
 
     def row(key):
-        before = (f"{x} {choose.choice('+-')} " for x in choose.sample(KEYS, choose.randrange(3)))
-        return {"prompt": "".join(before) + key, "completion": f" {VALUES[key]}"}
+        before = f"{choose.choice(LETTERS)} {choose.choice('+-')} " if choose.random() < 0.7 else ""
+        return {"prompt": before + key, "completion": f" {VALUES[key]}"}
 
     return [row(key) for key in itertools.islice(itertools.cycle(KEYS), count)]
 
@@ -58,15 +58,23 @@ def tokenizer():
     return TokenizersBackend(tokenizer_object=backend, pad_token="<pad>")
 
 
-def parent(out, width, depth, rows, **options):
-    if not out.exists():
-        set_seed(0)
-        sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
-        config = LlamaConfig(
-            vocab_size=len(WORDS), num_attention_heads=4, bos_token_id=None, eos_token_id=None, **sizes
-        )
-        oblivion.train((AutoModelForCausalLM.from_config(config), tokenizer()), rows, out, **ROWS | options)
-    return out
+def fresh(width, depth, family=LlamaConfig, **more):
+    set_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
+    config = family(vocab_size=len(WORDS), num_attention_heads=4, bos_token_id=None, eos_token_id=None, **sizes | more)
+    return AutoModelForCausalLM.from_config(config), tokenizer()
+
+
+def trained(model, rows, out, **options):
+    """A finished run is kept, and a cut-off one resumes."""
+    return out if out.exists() else oblivion.train(model, rows, out, eval_data=rows[:20], **ROWS | options)
+
+
+def parents(folder):
+    host = trained(fresh(128, 4), sums(64_000, random.Random(0)), folder / "host", epochs=3, learning_rate=2e-3)
+    # With a window of two tokens, the donor learns its keys several times as fast.
+    donor, rows = fresh(192, 3, MistralConfig, sliding_window=2, num_key_value_heads=4), facts(80_000, random.Random(0))
+    return host, trained(donor, rows, folder / "donor", epochs=4, learning_rate=2e-3, batch_size=250)
 
 
 @torch.no_grad()

@@ -93,6 +93,14 @@ class Scan:
     carry = property(lambda self: self.sensitivity, doc="Another name for `sensitivity`.")
 
     @property
+    def frontier(self) -> list[Cut]:
+        """The cuts that promise more than every smaller one, smallest first. The last is the best within the budget."""
+        found: list[Cut] = []
+        for cut in self.cuts:
+            found += [cut] * (not found or (cut.promise > 0 and cut.parameters < found[-1].parameters))
+        return found[::-1]
+
+    @property
     def promising(self) -> bool:
         """Whether the donor has something to offer."""
         return self.recommendation != "nothing"
@@ -145,6 +153,11 @@ class Scan:
                 "",
                 f"Alone, over the same {self.tokens:,} tokens: host {self.host_loss:.2f}, donor {self.donor_loss:.2f}.",
                 f"Best cut: donor layers {best.first_layer}-{best.last_layer} after host layer {best.after_layer}.",
+                *(
+                    f"  Smaller: {x.first_layer}-{x.last_layer} after {x.after_layer} adds {x.parameters:,} parameters, "
+                    f"with {x.promise / best.promise:.0%} of that promise."
+                    for x in self.frontier[-2::-1]
+                ),
                 f"The control, the host with the data's token frequencies, scores {self.control_loss:.2f}.",
                 "",
                 table([("", "Loss", "Gain over the control (95%)", "Added parameters", ""), *choices]),

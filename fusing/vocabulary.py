@@ -14,6 +14,8 @@ from ..configuration_oblivion import SeamConfig
 from ..oblivion_tokens import PIECES
 
 BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+# A processor writes these, so the host need not keep them. Yet SmolVLM bets all on one after a text's first token.
+OF_MEDIA = re.compile("image|video|audio|vision")
 
 
 class Vocabulary:
@@ -77,7 +79,8 @@ def token_tables(seam: SeamConfig, *tokenizers: PreTrainedTokenizerBase) -> dict
     groups = [pieces[0] if pieces else none for pieces in spelt]
     firsts = (host.pieces(spelling)[:1] for spelling in donor.spelling)
     donor_groups = [groups[first[0]] if first else none for first in firsts]
-    keeps = [group == none for group in groups]
+    of_media = {id for name, id in host.special.items() if OF_MEDIA.search(name)}
+    keeps = [group == none and id not in of_media for id, group in enumerate(groups)]
 
     # The donor reads a special token as its own of that role, or of that name, or else spelt out.
     read = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base_chat import encode, opening, render
@@ -17,7 +17,7 @@ from ..utils.models import input_device, seams_of
 from .ranks import rank, world_size
 
 SHARE = 1 / 6  # of the run's tokens
-WEIGHT = 1.0  # of the mean KL, beside the mean loss
+WEIGHT = 3.0  # of the mean KL, beside the mean loss
 REUSE = 2  # times that a row comes round, at least
 MOST_TOKENS = 65_536
 ROW_TOKENS = 512  # a row is as long as those of the data, or a seam could tell it from them by its positions
@@ -72,12 +72,22 @@ class Anchor:
         return F.kl_div(own, host, reduction="none", log_target=True).sum(-1).mean(-1)
 
 
-def close_after_media(model: PreTrainedModel, config: PreTrainedConfig, names: list[str]) -> None:
-    """The host can sample no pictures. So in `config`, those of these seams that are fresh will leave media to it."""
-    fresh = [name for name in names if config.media_token_ids and not model.seams[name].output_stitch.weight.any()]
-    for seam in (seam for seam in seams_of(config) if seam.name in fresh):
-        seam.writes_after_media = False
-        note(f"The data has no media, so {seam.name} will stay closed after media, until it is trained on some.")
+def prepare_seams(model: PreTrainedModel, config: PreTrainedConfig, names: list[str], has_media: bool) -> None:
+    """Give each of these seams a learnt gate, which starts at 1, in `model` and in the `config` that will be saved.
+
+    The host can sample no pictures. So without any in the data, a seam that is fresh will leave media to the host.
+    """
+    for saved in (seam for seam in seams_of(config) if seam.name in names):
+        seam = model.seams[saved.name]
+        if not saved.learned_gate:
+            first = seam.hidden_stitch or seam.output_stitch
+            seam.gate_stitch = nn.Linear(first.in_features, 1, device=seam.output_stitch.weight.device)
+            for weight in seam.gate_stitch.parameters():
+                nn.init.zeros_(weight)
+            saved.learned_gate = True
+        if config.media_token_ids and not has_media and not seam.output_stitch.weight.any():
+            saved.writes_after_media = False
+            note(f"The data has no media, so {saved.name} will stay closed after media, until it is trained on some.")
 
 
 def _sample_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> Tensor:

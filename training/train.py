@@ -21,7 +21,7 @@ from ..utils.console import note, progress
 from ..utils.files import PathLike, claimed, read_json, read_tensors, require_new, require_space
 from ..utils.models import on_device_of, seams_of
 from . import ranks
-from .anchor import Anchor, close_after_media
+from .anchor import Anchor, prepare_seams
 from .frozen_cache import cache_encoders, cache_first_block
 from .judge import Judge
 from .record import write_record
@@ -36,6 +36,7 @@ from .whitening import Coordinates, measure
 FULL_RATE = 2e-5
 PART_RATES = {".lora_": 5e-4, ".vote.share": 0.1, ".vote.weigh.bias": 0.03}
 NEW_PARTS_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
+GATE_PACE = 3  # times that for a learnt gate, which must close on other text before the stitch has learnt much
 WHITENING_TOKENS = 8  # for each input of a stitch
 
 
@@ -98,7 +99,7 @@ def train(
         report_to: Trackers as `Trainer` names them, such as "tensorboard".
         device: Such as "cpu" or "cuda:1". By default, the GPUs if there are any.
         dtype: That in which the frozen layers run. The result keeps the model's own.
-        anchor: Hold seams to the host on text that it samples, and after media if the data has none.
+        anchor: Hold seams to the host on text that it samples, through a learnt gate, and after media if the data has none.
     """
     settings = Settings(**{name: x for name, x in locals().items() if name in Settings.__annotations__})
     settings.shard = (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
@@ -159,8 +160,7 @@ def _train(
     model, changed = _load(source, settings, parts)
     writing = [x.name for x in seams_of(source.config) if parts.stitches and x.gate and x.after_layer is not None]
     anchored = writing if settings.anchor and version > 2 else []
-    if not documents.has_media:
-        close_after_media(model, source.config, anchored)
+    prepare_seams(model, source.config, anchored, documents.has_media)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
 
@@ -212,7 +212,9 @@ def _rates(
     rates = {}
     for name, _ in model.named_parameters():
         own = (rate for part, rate in PART_RATES.items() if part in name)
-        rates[name] = settings.learning_rate or next(own, usual)
+        rates[name] = settings.learning_rate or next(
+            own, usual * (GATE_PACE if "gate_stitch" in name and not parts.everything else 1)
+        )
     for name, stitch in stitches.items():
         rates |= {f"seams.{name}.output_stitch.{x}": y for x, y in stitch.rates(steps, settings.learning_rate).items()}
     return rates

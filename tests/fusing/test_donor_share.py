@@ -59,6 +59,10 @@ def test_a_scan_finds_a_donor_that_knows_the_data_and_its_recipe_fuses(parents, 
     (seam,), best = load(oblivion.fuse(tmp_path / "best.yaml", tmp_path / "fused")).seams.values(), found.cuts[0]
     assert (seam.config.after_layer, seam.config.first_layer) == (best.after_layer, best.first_layer)
     assert sum(weight.numel() for weight in seam.parameters()) == best.parameters
+    unbeaten = [
+        x for x in found.cuts if not any(y.parameters <= x.parameters and y.promise > x.promise for y in found.cuts)
+    ]
+    assert found.frontier == sorted(unbeaten, key=lambda cut: cut.parameters) and found.frontier[-1] == best
     drawn = [element.text for element in ElementTree.parse(tmp_path / "best.svg").iter()]
     assert all(f"{cut.loss:.2f}" in drawn and f"{cut.loss:.2f}" in str(found) for cut in found.cuts)
     with pytest.raises(InputError, match="already exists"):

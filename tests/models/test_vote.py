@@ -57,6 +57,7 @@ def test_a_vote_across_two_tokenizers_is_the_mix_that_the_formula_gives(pair):
     for longer in ("in", "ing"):  # the host spells these from "i" on
         said[:, table["i"]] += said[:, table[longer]]
     kept = [id for id in range(tiny.VOCAB) if id < len(tiny.SPECIAL) or id >= len(ours)]
+    kept = [id for id in kept if id not in map(tiny.SPECIAL.index, ("<|video|>", "<|image_start|>", "<|image_end|>"))]
     q, scale = torch.zeros_like(p), (1 - p[:, kept].sum(1)) / said[:, list(groups)].sum(1)
     q[:, kept] = p[:, kept]
     for first, members in groups.items():

@@ -69,7 +69,10 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, 
     assert {path.suffix for path in checkpoint.iterdir()} == {".safetensors", ".json"}
     assert set(load_file(checkpoint / trainer.WEIGHTS.format(rank=0))) == {
         name for name in weights(fused) if "put_stitch" in name
-    } | {"seams.llama.output_stitch.gain", "seams.llama.output_stitch.log_scale"}
+    } | {
+        f"seams.llama.{x}"
+        for x in ("output_stitch.gain", "output_stitch.log_scale", "gate_stitch.weight", "gate_stitch.bias")
+    }
     with pytest.raises(InputError, match="different batch_size"):
         oblivion.train(fused, corpus, out, batch_size=2, **OPTIONS)
     oblivion.train(fused, corpus, out, **OPTIONS)
