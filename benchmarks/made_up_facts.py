@@ -4,8 +4,9 @@
     python benchmarks/made_up_facts.py FOLDER
 
 distilgpt2 is taught in which capital each of 144 made-up people lives. SmolLM2-135M-Instruct, the host, knows each
-capital's country. The task is a person's country. It is trained on 96 people in 24 capitals, and scored on 24 others who
-live in those, and on 24 who live in 12 capitals that the task's training never met. Only the host knows their countries.
+capital's country. The task is a person's country. It is trained on 96 people in 24 capitals, and scored on 24 others
+who live in those, and on 24 who live in 12 capitals that the task's training never met. Only the host knows their
+countries.
 """
 
 import itertools

@@ -154,8 +154,8 @@ class Scan:
                 f"Alone, over the same {self.tokens:,} tokens: host {self.host_loss:.2f}, donor {self.donor_loss:.2f}.",
                 f"Best cut: donor layers {best.first_layer}-{best.last_layer} after host layer {best.after_layer}.",
                 *(
-                    f"  Smaller: {x.first_layer}-{x.last_layer} after {x.after_layer} adds {x.parameters:,} parameters, "
-                    f"with {x.promise / best.promise:.0%} of that promise."
+                    f"  Smaller: {x.first_layer}-{x.last_layer} after {x.after_layer} adds {x.parameters:,} "
+                    f"parameters, with {x.promise / best.promise:.0%} of that promise."
                     for x in self.frontier[-2::-1]
                 ),
                 f"The control, the host with the data's token frequencies, scores {self.control_loss:.2f}.",

@@ -99,7 +99,7 @@ def train(
         report_to: Trackers as `Trainer` names them, such as "tensorboard".
         device: Such as "cpu" or "cuda:1". By default, the GPUs if there are any.
         dtype: That in which the frozen layers run. The result keeps the model's own.
-        anchor: Hold seams to the host on text that it samples, through a learnt gate, and after media if the data has none.
+        anchor: Hold seams to the host on text that it samples, and after media if the data has none.
     """
     settings = Settings(**{name: x for name, x in locals().items() if name in Settings.__annotations__})
     settings.shard = (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
