@@ -155,7 +155,7 @@ def training():
 
             try:
                 with mock.patch.object(StepCallback, "on_step_end", note_time):
-                    oblivion.train(fused, rows, Path(folder, str(tokens)), tokens=tokens)
+                    oblivion.train(fused, rows, Path(folder, str(tokens)), tokens=tokens, anchor=False)
             except KeyboardInterrupt:
                 (first, size), (last, _) = ends[4], ends[-1]
                 report(

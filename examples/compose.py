@@ -6,9 +6,11 @@ CALM (Bansal et al., 2024). The parents are trained here from nothing.
     python examples/compose.py FOLDER [--seeds 3] [--small]
 """
 
+import argparse
 import itertools
 import random
 import string
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -21,8 +23,9 @@ NUMBERS = range(20)
 WORDS = ["<pad>", "+", "-", "=", *LETTERS, *map(str, range(-38, 58))]
 KEYS = random.Random(0).sample([f"{a} {b}" for a, b in itertools.product(LETTERS, LETTERS)], 4000)
 VALUES = dict(zip(KEYS, random.Random(1).choices(NUMBERS, k=len(KEYS)), strict=True))
-TRAINED, TUNED, REPORTED = KEYS[:2000], KEYS[2000:3000], KEYS[3000:]  # settings were chosen on the second part
+TRAINED, TUNED, REPORTED = KEYS[:800], KEYS[2000:3000], KEYS[3000:]  # settings were chosen on the second part
 SEAM = {"after_layer": -1, "stitch_width": 256, "learned_gate": True, "bypass": True, "max_relative_rms": 8}
+STEPS = 2000
 ROWS = {"batch_size": 64, "packing": False, "seq_len": 16}
 
 
@@ -82,3 +85,41 @@ def accuracy(folder, rows):
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, device_map="auto")
     ids = tokenizer()([x["prompt"] + x["completion"] for x in rows], return_tensors="pt").input_ids.to(model.device)
     return (model(ids[:, :-1]).logits[:, -1].argmax(-1) == ids[:, -1]).float().mean().item()
+
+
+def contenders(folder, host, donor, seed, steps):
+    """Each learns from the same rows: sums of the trained keys, and a fifth of plain sums."""
+
+    def fused(name, seam, **options):
+        recipe, out = {"host": host, "seams": [{"name": "lookup", "donor": donor, **seam}]}, folder / name
+        return out if out.exists() else oblivion.fuse(recipe, out, **options)
+
+    choose, count = random.Random(seed), steps * ROWS["batch_size"]
+    rows = sums(count * 4 // 5, choose, TRAINED) + sums(count // 5, choose)
+    choose.shuffle(rows)
+    yield "vote", fused("vote", {}, calibrate=rows[:5000])
+    yield "LoRA", trained(host, rows, folder / "lora", lora=True, learning_rate=2e-3, seed=seed)
+    yield "full fine-tune", trained(host, rows, folder / "full", learning_rate=1e-3, seed=seed)
+    yield "seam", trained(fused("fresh", SEAM), rows, folder / "seam", anchor=False, seed=seed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--small", action="store_true", help="One seed, and a quarter of the steps.")
+    options, choose = parser.parse_args(), random.Random("scored")
+    sets = {"unseen keys": REPORTED, "trained keys": TRAINED, "plain sums": None}
+    sets = {name: sums(2000, choose, keys) for name, keys in sets.items()}
+    (host, donor), steps = parents(options.folder), STEPS // 4 if options.small else STEPS
+    models = {"host": [host], "donor": [donor]}
+    for seed in range(1 if options.small else options.seeds):
+        for name, model in contenders(options.folder / f"{steps} steps, seed {seed}", host, donor, seed, steps):
+            models.setdefault(name, []).append(model)
+    for name, some in models.items():
+        scores = (f"{kind} " + " ".join(f"{accuracy(x, rows):.1%}" for x in some) for kind, rows in sets.items())
+        print(f"{name:<16}" + "   ".join(scores))
+
+
+if __name__ == "__main__":
+    main()
