@@ -189,9 +189,8 @@ def batches():
         seam = {"name": "cut", "donor": parents[1], "first_layer": 1, "last_layer": 2, "after_layer": 1, "bypass": True}
         fused = oblivion.fuse({"host": parents[0], "seams": [seam]}, folder / "fused", calibrate=rest[1::2])
         for size in (None, 1):
-            out = oblivion.train(
-                fused, rest[1::2], folder / str(size), tokens=1_000_000, batch_size=size, eval_data=held_out
-            )
+            options = {"tokens": 1_000_000, "batch_size": size, "eval_data": held_out, "anchor": False}
+            out = oblivion.train(fused, rest[1::2], folder / str(size), **options)
             first, *_, last = map(json.loads, (out / "training" / "log.jsonl").read_text().splitlines())
             report("train on 1,000,000 bytes", steps=last["step"], before=first["eval_loss"], after=last["eval_loss"])
 
