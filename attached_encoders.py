@@ -52,9 +52,8 @@ class AudioEncoder(Encoder):
 
     def __init__(self, config: PreTrainedConfig, frames_per_token: int) -> None:
         self.is_whisper, stock = config.model_type == "whisper", MODEL_MAPPING[type(config)]
-        super().__init__(
-            inspect.getmodule(stock).WhisperEncoder if self.is_whisper else stock, config, frames_per_token
-        )  # type: ignore[union-attr]
+        family: Any = inspect.getmodule(stock)
+        super().__init__(family.WhisperEncoder if self.is_whisper else stock, config, frames_per_token)
         stride = 2 if self.is_whisper else config.inputs_to_logits_ratio  # steps of the input in a frame
         self.frames_per_token, self.token_steps = frames_per_token, stride * frames_per_token
         self.window = stride * getattr(config, "max_source_positions", WINDOW_FRAMES)

@@ -1,8 +1,8 @@
 """The decoder that RNJ-1 and Step-3.5 share. A model supplies its layers, its masks and its rotary settings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,9 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .base_attention import document_bounds, is_packed, rotate
 from .base_config import VersionedConfig, require
+from .base_head import CausalLM
 from .base_masks import LazyMask
-from .base_model import CausalLM, Float32Module, StrictPreTrainedModel
+from .base_model import StrictPreTrainedModel
 from .base_private import release_prompt
 from .base_sharding import split_by_width
 
@@ -114,6 +115,22 @@ class Attention(nn.Module):
         if self.g_proj is not None:
             mixed = mixed * self.g_proj(hidden_states).sigmoid()[..., None]  # [rows, tokens, heads, dim]
         return self.o_proj(mixed.flatten(2)), weights
+
+
+class Float32Module(nn.Module):
+    """A module whose tensors named in `float32_names` follow it between devices, but ignore `.half()` and the like."""
+
+    float32_names: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = [getattr(self, name) for name in self.float32_names]
+
+        def spare(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_cast = changed.dtype != tensor.dtype and any(tensor is other for other in kept)
+            return tensor.to(changed.device) if is_cast else changed
+
+        return super()._apply(spare, recurse)
 
 
 class Rotary(Float32Module):

@@ -20,8 +20,9 @@ from transformers.utils import ModelOutput
 
 from .base_attention import document_starts
 from .base_decoder import Attention, DecoderForCausalLM, DecoderStack
+from .base_head import CausalOutput
 from .base_loss import IGNORED, LossPlan, loss_in_pieces
-from .base_model import CausalOutput, StrictPreTrainedModel, zero_from
+from .base_model import StrictPreTrainedModel, zero_from
 from .base_private import allow_rollback
 from .configuration_step3p5 import Step3p5Config
 from .step3p5_experts import BACKEND, Experts, Glu, Moe, Router

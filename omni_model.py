@@ -14,7 +14,8 @@ from transformers import Cache, DynamicCache
 from transformers.utils import ModelOutput
 
 from .base_attention import document_bounds, is_packed, text_positions
-from .base_model import CausalLM, StrictPreTrainedModel
+from .base_head import CausalLM
+from .base_model import StrictPreTrainedModel
 from .base_private import MediaGenerationMixin, has_recurrent_state
 
 

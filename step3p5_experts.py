@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
-from .base_model import Float32Module
+from .base_decoder import Float32Module
 from .configuration_step3p5 import Step3p5Config
 
 BACKEND = "oblivion"  # the default `experts_implementation`: our kernels where they apply, and else stock's default

@@ -27,7 +27,8 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
         revision: A Hub branch, tag or commit.
     """
     out, published = require_new(out), Source(source, revision)
-    configs = [find(name) for name, _ in dict.fromkeys(OWN.values()) if name != "OblivionConfig"]
+    made_here = OWN["oblivion"], OWN["oblivion_attached"]
+    configs = [find(names[0]) for names in dict.fromkeys(OWN.values()) if names not in made_here]
     if not any(config.reads(published.fields) for config in configs):
         known = ", ".join(config.title for config in configs)
         raise InputError(f"{source} has the model type {published.fields.get('model_type')!r}. adopt knows {known}.")

@@ -26,8 +26,8 @@ from .selfcheck import agree, refusing
 
 HEARING = ("whisper", "wav2vec2", "hubert", "wavlm")
 # What served the encoder's own training, or its own outputs.
-UNUSED = {"apply_spec_augment": False, "mask_time_prob": 0.0, "mask_feature_prob": 0.0, "layerdrop": 0.0}
-UNUSED |= {"encoder_layerdrop": 0.0, "architectures": None, "dtype": None}
+UNUSED: dict[str, Any] = dict.fromkeys(("mask_time_prob", "mask_feature_prob", "layerdrop", "encoder_layerdrop"), 0.0)
+UNUSED |= {"apply_spec_augment": False, "architectures": None, "dtype": None}
 
 
 def _encoder_config(source: Source, sense: str) -> PreTrainedConfig:
