@@ -24,6 +24,7 @@ class Encoder(nn.Module):
             {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(model_class).parameters else {}
         )
         self.model = model_class._from_config(config, dtype=torch.get_default_dtype(), **options)
+        self.model.requires_grad_()  # Whisper freezes its positions, and only a sharded load would keep them so
         self.width = stacked * config.hidden_size
 
     def states(self, values: Tensor) -> Tensor:

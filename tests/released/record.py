@@ -34,6 +34,17 @@ def record_model(name, folder):
     save_file({"logits": logits[:, -6:].detach().contiguous()}, folder / "expected.tensors")
 
 
+def calibrated(folder, out):
+    """In fp32 on any CPU. One with bf16 instructions would calibrate in the parents' own dtype, to other weights."""
+    with mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", lambda: False):
+        return oblivion.fuse(folder / "recipe.yaml", out, calibrate=folder / "data.jsonl")
+
+
+def record_stitches(folder, scratch):
+    weights = load_file(calibrated(folder, scratch / "calibrated") / "model.safetensors")
+    save_file({name: x for name, x in weights.items() if "stitch" in name}, folder / "calibrated.tensors")
+
+
 def record_run(folder, scratch):
     for name, merges in (("gpt2", []), ("llama", [("t", "h"), ("th", "e")])):
         for part in (tiny.stock(getattr(tiny, name)()).bfloat16(), tiny.tokenizer(merges)):
@@ -64,6 +75,7 @@ if __name__ == "__main__":
         record_model(name, root / name)
     with tempfile.TemporaryDirectory() as scratch:
         record_run(root, Path(scratch))
+        record_stitches(root, Path(scratch))
     for code in root.rglob("*.py"):
         code.unlink()
     (root / "interface.json").write_text(json.dumps(interface.describe(), indent=1) + "\n")

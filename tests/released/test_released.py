@@ -9,7 +9,7 @@ import omni
 import pytest
 import tiny
 import torch
-from record import RUN
+from record import RUN, calibrated
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -70,8 +70,8 @@ def test_a_checkpoint_gives_the_same_logits(name):
 
 
 def test_a_recipe_gives_the_same_fusion(tmp_path):
-    fused = oblivion.fuse(RELEASE / "recipe.yaml", tmp_path / "fused", calibrate=RELEASE / "data.jsonl")
-    tiny.close(weights(fused), weights(RELEASE / "fused"), 2e-3)
+    fused = calibrated(RELEASE, tmp_path / "fused")
+    tiny.close(weights(fused), weights(RELEASE / "fused") | load_file(RELEASE / "calibrated.tensors"), 2e-3)
     now, then = (oblivion.OblivionConfig.from_pretrained(x).seams[0] for x in (fused, RELEASE / "fused"))
     assert now.to_dict() == then.to_dict()
 

@@ -52,7 +52,7 @@ def test_train_on_two_ranks_equals_one_process(config, option, saved, corpus, tm
     start, one, two = (
         load_file(folder / "model.safetensors") for folder in (model, tmp_path / "one", tmp_path / "two")
     )
-    moved, apart = (torch.cat([(x[name] - one[name]).flatten() for name in one]).norm() for x in (start, two))
+    moved, apart = (torch.cat([(x.get(name, 0) - one[name]).flatten() for name in one]).norm() for x in (start, two))
     assert apart < 0.01 * moved
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
 
