@@ -332,10 +332,14 @@ class Source:
         return generation
 
     def _load(self, auto_class: Any) -> Any:
+        # A stock processor would read the config again for its tokenizer, and warn that it does not know a fusion.
+        parts = (
+            {"tokenizer": self._load(AutoTokenizer)} if auto_class is AutoProcessor and seams_of(self.config) else {}
+        )
         with blaming(self.name):
             try:
                 return auto_class.from_pretrained(
-                    self.name, revision=self.revision, trust_remote_code=False, config=self.config
+                    self.name, revision=self.revision, trust_remote_code=False, config=self.config, **parts
                 )
             except ImportError as error:
                 raise InputError(f"The processor of {self.name} needs the `media` extra: {brief(error, 200)}") from None

@@ -26,10 +26,11 @@ VALUES = dict(zip(KEYS, random.Random(1).choices(NUMBERS, k=len(KEYS)), strict=T
 TRAINED, TUNED, REPORTED = KEYS[:800], KEYS[2000:3000], KEYS[3000:]  # settings were chosen on the second part
 SEAM = {"after_layer": -1, "stitch_width": 256, "learned_gate": True, "bypass": True, "max_relative_rms": 8}
 STEPS = 2000
+TERMS = 1, 2, 3, 3, 3  # in training. Sums that are scored have three
 ROWS = {"batch_size": 64, "packing": False, "seq_len": 16}
 
 
-def sums(count, choose, keys=None):
+def sums(count, choose, keys=None, terms=(3,)):
     """Such as `x 7 + y 3 - z 12 =`, where each number follows a stray letter. Or with a key for each such pair."""
 
     def term():
@@ -38,9 +39,11 @@ def sums(count, choose, keys=None):
         return f"{choose.choice(LETTERS)} {(number := choose.choice(NUMBERS))}", number
 
     def row():
-        (texts, values), signs = zip(term(), term(), term(), strict=True), choose.choices("+-", k=2)
-        answer = values[0] + sum(x if sign == "+" else -x for sign, x in zip(signs, values[1:], strict=True))
-        return {"prompt": f"{texts[0]} {signs[0]} {texts[1]} {signs[1]} {texts[2]} =", "completion": f" {answer}"}
+        text, answer = term()
+        for sign in choose.choices("+-", k=choose.choice(terms) - 1):
+            more, value = term()
+            text, answer = f"{text} {sign} {more}", answer + (value if sign == "+" else -value)
+        return {"prompt": f"{text} =", "completion": f" {answer}"}
 
     return [row() for _ in range(count)]
 
@@ -74,7 +77,8 @@ def trained(model, rows, out, **options):
 
 
 def parents(folder):
-    host = trained(fresh(128, 4), sums(64_000, random.Random(0)), folder / "host", epochs=3, learning_rate=2e-3)
+    rows = sums(64_000, random.Random(0), terms=TERMS)
+    host = trained(fresh(128, 4), rows, folder / "host", epochs=4, learning_rate=2e-3)
     # With a window of two tokens, the donor learns its keys several times as fast.
     donor, rows = fresh(192, 3, MistralConfig, sliding_window=2, num_key_value_heads=4), facts(80_000, random.Random(0))
     return host, trained(donor, rows, folder / "donor", epochs=4, learning_rate=2e-3, batch_size=250)
@@ -95,7 +99,7 @@ def contenders(folder, host, donor, seed, steps):
         return out if out.exists() else oblivion.fuse(recipe, out, **options)
 
     choose, count = random.Random(seed), steps * ROWS["batch_size"]
-    rows = sums(count * 4 // 5, choose, TRAINED) + sums(count // 5, choose)
+    rows = sums(count * 4 // 5, choose, TRAINED, TERMS) + sums(count // 5, choose, terms=TERMS)
     choose.shuffle(rows)
     yield "vote", fused("vote", {}, calibrate=rows[:5000])
     yield "LoRA", trained(host, rows, folder / "lora", lora=True, learning_rate=2e-3, seed=seed)

@@ -94,21 +94,29 @@ class Coordinates:
 def measure(
     model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor]
 ) -> dict[str, Coordinates]:
-    """The coordinates for each seam that writes, from the tokens of these batches that have a target."""
+    """The coordinates for each seam that writes, from the tokens of these batches that have a target.
+
+    A seam that reads tokens, or writes before the first layer, works on the prompt as much. So all tokens count for it.
+    """
     moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate and seam.output_stitch}
 
-    def see_stream(own: _Moments, seam: nn.Module, args: tuple) -> None:
-        own.spreads.append(args[0][counted.to(args[0].device)].float().std(0, correction=0).median())
+    def counted(name: str, x: Tensor) -> Tensor:
+        seam = model.seams[name].config
+        return x[(real if seam.is_whole or seam.after_layer < 0 else scored).to(x.device)]
 
-    def see_features(own: _Moments, stitch: nn.Module, args: tuple) -> None:
-        own.add_features(args[0][counted.to(args[0].device)])
+    def see_stream(name: str, seam: nn.Module, args: tuple) -> None:
+        moments[name].spreads.append(counted(name, args[0]).float().std(0, correction=0).median())
+
+    def see_features(name: str, stitch: nn.Module, args: tuple) -> None:
+        moments[name].add_features(counted(name, args[0]))
 
     with ExitStack() as hooks:
-        for name, own in moments.items():
-            hooks.enter_context(model.seams[name].register_forward_pre_hook(partial(see_stream, own)))
-            hooks.enter_context(model.seams[name].output_stitch.register_forward_pre_hook(partial(see_features, own)))
+        for name in moments:
+            hooks.enter_context(model.seams[name].register_forward_pre_hook(partial(see_stream, name)))
+            hooks.enter_context(model.seams[name].output_stitch.register_forward_pre_hook(partial(see_features, name)))
         for batch in batches:
-            counted = batch.pop("labels").roll(-1, dims=1) != IGNORED
+            scored = batch.pop("labels").roll(-1, dims=1) != IGNORED
+            real = scored.flip(1).cummax(1).values.flip(1)  # padding follows the last target
             model(**batch, logits_to_keep=1)
     with torch.autocast("cpu", enabled=False):
         return {

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.training import resuming, trainer
+from oblivion.training import resuming, trainer, whitening
 from oblivion.training import train as training
 
 OPTIONS = {"tokens": 2000, "seq_len": 64, "save_minutes": 1e-9}
@@ -176,3 +176,13 @@ def test_a_cached_hub_model_trains_offline(parents, corpus, tmp_path, monkeypatc
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     out = oblivion.train("someone/llama", corpus, tmp_path / "out", tokens=100, seq_len=64)
     assert oblivion.eval(out, corpus)["loss"] < oblivion.eval("someone/llama", corpus)["loss"]
+
+
+def test_a_seam_before_the_first_layer_takes_its_rate_from_the_prompts_too():
+    """At the tokens that have a target, the embeddings may all be the same."""
+    model = tiny.fusion(tiny.llama(), {"name": "reader", "donor_config": tiny.llama(), "after_layer": -1})
+    ids, labels = tiny.ids(6, 8), torch.full((6, 8), -100)
+    ids[:, 4], labels[:, 5] = 30, ids[:, 5]
+    found = whitening.measure(model, [{"input_ids": ids, "labels": labels}], {})["reader"]
+    prompts = model.get_input_embeddings()(ids[:, :5]).flatten(0, 1)
+    assert found.spread == pytest.approx(prompts.std(0, correction=0).median().item())
