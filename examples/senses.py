@@ -67,7 +67,7 @@ def sentences(folder):
 TASKS = {  # the data, the encoder's option and name, and the passes
     "handwriting": (handwriting, "vision_encoder", SEEING, 6),
     "digits": (digits, "audio_encoder", HEARING, 6),
-    "sentences": (sentences, "audio_encoder", HEARING, 8),
+    "sentences": (sentences, "audio_encoder", HEARING, 4),
 }
 
 
