@@ -52,6 +52,8 @@ ENCODERS = {
     ),
     "whisper": lambda: (tf.WhisperForConditionalGeneration(omni.whisper()[0]), omni.whisper()[1], "model.encoder"),
     "wav2vec2": lambda: (tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(**WAV2VEC)), tf.Wav2Vec2FeatureExtractor(), "wav2vec2"),
+    "hubert": lambda: (tf.HubertModel(tf.HubertConfig(**WAV2VEC)), tf.Wav2Vec2FeatureExtractor(), ""),
+    "wavlm": lambda: (tf.WavLMModel(tf.WavLMConfig(**WAV2VEC)), tf.Wav2Vec2FeatureExtractor(), ""),
 }
 
 
@@ -91,7 +93,7 @@ def test_a_picture_reaches_the_projector_as_the_stock_encoder_sees_it(name, pare
         processor(text=processor.audio_token, audio=omni.tone(1, 16_000))
 
 
-@pytest.mark.parametrize(("name", "window"), [("whisper", 1), ("wav2vec2", 30)])
+@pytest.mark.parametrize(("name", "window"), [("whisper", 1), ("wav2vec2", 30), ("hubert", 30), ("wavlm", 30)])
 def test_a_short_clip_costs_few_tokens_and_a_long_one_is_heard_to_its_end(name, window, parents, tmp_path):
     stock, preprocess = publish(name, tmp_path)
     model, processor = load(oblivion.attach(parents / "llama", tmp_path / "out", audio_encoder=tmp_path / name))
