@@ -26,6 +26,7 @@ for name, recipe in {
         donor = AutoModelForCausalLM.from_pretrained(seam.donor, num_hidden_layers=len(seam.layers), dtype=fusion.dtype)
         if not seam.votes:  # a block has no head
             donor.resize_token_embeddings(8)
-        rounds = [[ms_per_token(model) for model in (fusion, host, donor)] for _ in range(5)]
+        rounds = [[ms_per_token(model) for model in (fusion, host, donor)] for _ in range(15)]
         ms, host_ms, donor_ms = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
-        report(name, ms=ms, host_ms=host_ms, donor_ms=donor_ms, ratio=round(ms / (host_ms + donor_ms), 3))
+        ratios = [whole / sum(parts) for whole, *parts in rounds]  # within a round, as the machine's pace drifts
+        report(name, ms=ms, host_ms=host_ms, donor_ms=donor_ms, ratio_quartiles=statistics.quantiles(ratios))
