@@ -57,6 +57,10 @@ def test_train_on_two_ranks_equals_one_process(config, option, saved, corpus, tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
 
 
+def test_a_slow_save_outlasts_the_timeout_of_the_other_ranks():
+    assert run_script("slow_first_rank.py", ranks=2).count("saved") == 2
+
+
 def test_a_sharded_run_resumes_to_the_same_weights(saved, corpus, tmp_path):
     run_script("sharded_resume.py", saved("step3p5"), corpus, tmp_path, ranks=2)
     tiny.close(*(load_file(tmp_path / name / "model.safetensors") for name in ("resumed", "unbroken")), 0)
