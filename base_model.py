@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightTransform
 from transformers.utils import CONFIG_NAME
@@ -57,6 +57,17 @@ class StrictPreTrainedModel(StrictLoading):
         self._register_conversions()
         if install_fast_paths := find("install_fast_paths"):
             install_fast_paths(self)
+
+    def initialize_weights(self) -> None:
+        """Let each stock model within set itself up as it does alone.
+
+        Under remote code, Transformers passes over a module that holds no tensor itself. Such a module may be the one
+        that fills its layers' unsaved buffers, as Falcon-H1's stack does.
+        """
+        for part in self.modules():
+            if isinstance(part, PreTrainedModel) and not part.is_custom_code():
+                part.initialize_weights()
+        super().initialize_weights()
 
     def fast_paths(self) -> list:
         """Each fast path that is installed: its `name`, its `modules`, and whether it is `on` where the weights lie."""

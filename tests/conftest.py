@@ -16,6 +16,7 @@ import torch  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read as the kernels are defined
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills uninitialised memory with NaN
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402

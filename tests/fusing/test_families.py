@@ -106,3 +106,14 @@ def test_a_hybrid_serves_as_a_parent_and_rolls_back_while_drafting(name, tmp_pat
     assistant.get_output_embeddings().weight.data[::2] *= 0.9  # so that some drafts pass, and some do not
     got = model.generate(ids, assistant_model=assistant, **options)
     tiny.close(torch.stack(got.logits, 1), model(got.sequences[:, :-1], use_cache=False).logits[:, -12:], 2e-3)
+
+
+def test_a_parent_keeps_the_unsaved_constants_that_its_stack_gives_its_layers(tmp_path):
+    config = HYBRIDS["falcon_h1"]()
+    config.ssm_multipliers = [0.5, 0.6, 0.7, 0.8, 0.9]
+    (parent := tiny.stock(config)).save_pretrained(folder := tmp_path / "parent")
+    tiny.tokenizer().save_pretrained(folder)
+    fused = oblivion.fuse({"host": folder, "seams": [tiny.seam("a", folder, 1, 2, 1)]}, tmp_path / "fused")
+    model, ids = tf.AutoModelForCausalLM.from_pretrained(fused, trust_remote_code=True), tiny.ids(1, 9)
+    tiny.close(model(ids).logits, parent(ids).logits)
+    tiny.close(model.seams.a.block.layers[1].mamba.mup_vector, parent.model.layers[1].mamba.mup_vector)
