@@ -16,6 +16,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from .base_batching import batching_manager
 from .base_sharding import fit_plan_to_heads, precise_maps
 
 # In Transformers 5.24, recurrent state cannot be rolled back at all.
@@ -102,6 +103,14 @@ class BaseGenerationMixin(GenerationMixin):
             prompt = input_ids if inputs_embeds is None else inputs_embeds
             kwargs["next_sequence_length"] = prompt.shape[1] - already_cached
         return self.step_inputs(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+
+    @torch.no_grad()
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
+    ) -> Any:
+        """The manager behind `generate_batch`. A model with recurrent layers is refused."""
+        kept = getattr(self, "_cached_continuous_batching_manager", None)
+        return kept or batching_manager(self, generation_config, continuous_batching_config, workload_hints)
 
     def step_inputs(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         """By default, Transformers' own."""
