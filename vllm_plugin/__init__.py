@@ -1,0 +1,1 @@
+"""Fusions in vLLM, which finds this folder through an entry point. Nothing else imports it."""
