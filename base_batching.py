@@ -58,6 +58,7 @@ class _PagedModel:
     """What the manager takes for the model."""
 
     def __init__(self, model: PreTrainedModel) -> None:
+        require(model.device.type != "meta", "Continuous batching cannot take an offloaded model. Use `generate`.")
         (cache := DynamicCache(config=model.config)).is_private = True
         model.eval()(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=cache)
         others = {type(x) for x in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}
@@ -66,8 +67,9 @@ class _PagedModel:
         held = [(x.keys, x.values) if getattr(x, "keys", None) is not None else () for x in cache.layers]
         shapes = [[x[0, :, 0].shape for x in pair] for pair in held]
         width = max(sum(pair[side].numel() for pair in shapes if pair) for side in (0, 1))
-        sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": width, "eos_token_id": None}
-        vars(self).update(model=model, shapes=shapes, config=PreTrainedConfig(**sizes))
+        sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": -(-width // 16) * 16}  # for alignment
+        sizes |= {"hidden_size": width, "vocab_size": model.config.get_text_config().vocab_size}
+        vars(self).update(model=model, shapes=shapes, config=PreTrainedConfig(**sizes, eos_token_id=None))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -91,12 +93,14 @@ class _PagedModel:
             keys = torch.empty(1, 1, input_ids.shape[1], self.config.head_dim, dtype=self.dtype)
             return CausalLMOutput(logits=cache.update(keys, keys, 0, step)[0])
         ends, key_ends = step["cu_seq_lens_q"].tolist(), step["cu_seq_lens_k"]["full_attention"].tolist()
-        groups, logits, columns = defaultdict(list), {}, self._columns(cache)
+        groups: dict[object, list] = defaultdict(list)
+        logits: dict[int, Tensor] = {}
         for span in zip(ends, ends[1:], key_ends, key_ends[1:], strict=False):
             # Rows of like length run together. With a past they need as many new tokens, or padding would fall between.
             tokens, keys = span[1] - span[0], span[3] - span[2]
             like = (tokens, (keys // 1024).bit_length()) if keys > tokens else int(2 * math.log2(tokens or 1))
             groups[like] += [span] * bool(tokens)
+        columns = self._columns(cache)
         for spans in filter(None, groups.values()):
             rows = _Rows(spans, step["read_index" if len(step["read_index"][0]) else "write_index"][0])
             (view := Cache(layers=[_PagedLayer(rows, x) if x else DummyLayer() for x in columns])).is_private = True
@@ -112,6 +116,7 @@ class _Manager(ContinuousBatchingManager):
         """The model keeps its attention backends."""
 
 
+@torch.no_grad()
 def batching_manager(model: PreTrainedModel, generation_config: Any, options: Any, hints: Any) -> Any:
     """Unless told otherwise, the cache has room for the hinted work, in at most half of the free memory."""
     paged, options = _PagedModel(model), copy.deepcopy(options or ContinuousBatchingConfig())

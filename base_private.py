@@ -104,7 +104,6 @@ class BaseGenerationMixin(GenerationMixin):
             kwargs["next_sequence_length"] = prompt.shape[1] - already_cached
         return self.step_inputs(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
-    @torch.no_grad()
     def init_continuous_batching(
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:

@@ -284,6 +284,8 @@ def serve(
     gates: Gates = None,
     device: Device = None,
     dtype: Dtype = None,
+    api_key: Annotated[str | None, Option(envvar="OBLIVION_API_KEY", help="What clients must send.")] = None,
+    max_requests: Annotated[int, Option(help="The most replies in progress or waiting. More get a 429.")] = 256,
 ) -> None:
     """Serve an OpenAI-compatible endpoint."""
     oblivion.serve(**_gated(locals()))

@@ -12,7 +12,7 @@ from ..base_private import release_prompt
 from .graph_cache import GraphCacheLayer
 from .kernel_attend import attend
 from .kernel_decode import Norm
-from .kernel_rows import rotate
+from .kernel_rotate import rotate
 from .modules import FastRMSNorm
 from .replacement import Replacement, apply_linears, is_bare, power_of_two, stream, takes
 from .sdpa import attend_without_mask

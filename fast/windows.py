@@ -11,7 +11,7 @@ from ..omni_windows import Rotary, Windows
 from .switch import flash_applies, on_hopper, stepping_aside
 
 with suppress(ImportError):  # then `on_hopper` is never true
-    from .kernel_rows import rotate
+    from .kernel_rotate import rotate
     from .kernel_windows import attend_in_windows, window_tiles
 
 

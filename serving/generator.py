@@ -33,6 +33,8 @@ class Prompter:
         media = {}
         if not prompt:
             raise InputError("The prompt is empty.")
+        if not (isinstance(prompt, str) or "developer" in str(self.tokenizer.chat_template)):  # OpenAI's newer word
+            prompt = [x | {"role": "system"} if x["role"] == "developer" else x for x in prompt]
         if isinstance(prompt, str):
             ids = opening(self.tokenizer) + encode_text(self.tokenizer, prompt)
         elif require_towers(self.config, prompt):
@@ -45,6 +47,14 @@ class Prompter:
         if len(ids) >= self.limit:
             raise InputError(f"The prompt has {len(ids):,} tokens, and the model reads at most {self.limit:,} in all.")
         return media | {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
+
+
+def settled(text: str, stops: list[str], ended: bool) -> str:
+    """The text before any stop string. Until it has `ended`, what may be the start of one is held back."""
+    if found := [text.index(stop) for stop in stops if stop in text]:
+        return text[: min(found)]
+    held = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]) and not ended]
+    return text[: len(text) - max(held, default=0)]
 
 
 class Reply(TextStreamer):
@@ -75,12 +85,9 @@ class Reply(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.received += text if self.parser is None else self._content(text, stream_end)
-        settled = self.received.lstrip(" ") if self.strip else self.received
-        settled = min((settled.split(stop)[0] for stop in self.stops), key=len, default=settled)
-        held = [n for stop in self.stops for n in range(1, len(stop)) if settled.endswith(stop[:n]) and not stream_end]
-        settled = settled[: len(settled) - max(held, default=0)]
-        self.show(settled[len(self.text) :])
-        self.text = max(self.text, settled, key=len)
+        text = settled(self.received.lstrip(" ") if self.strip else self.received, self.stops, stream_end)
+        self.show(text[len(self.text) :])
+        self.text = max(self.text, text, key=len)
 
 
 class TextGenerator:

@@ -1,145 +1,211 @@
-"""The parts of `transformers serve` that must change for our models. By itself it looks them up in Transformers."""
+"""The server's routes: from a request to its jobs, and from their tokens to the answer."""
 
+import asyncio
+import copy
+import dataclasses
 import json
-from functools import cache, partial
+import secrets
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from transformers.cli.serving.chat_completion import ChatCompletionHandler
-from transformers.cli.serving.completion import CompletionHandler
-from transformers.cli.serving.model_manager import ModelLoader, ModelManager
-from transformers.cli.serving.server import build_server
-from transformers.cli.serving.utils import GenerationState, Modality
+from starlette.middleware import Middleware
+from starlette.requests import Request as HTTPRequest
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from transformers.cli.serving.utils import CancelOnDisconnect, RequestIdMiddleware
 
-from ..base_errors import InputError
-from ..checkpoints.loading import load_model, media_processor
-from ..checkpoints.source import Source
-from ..utils.models import seams_of
-from .generator import COLDEST, Prompter
-from .requests import MAX_MEDIA_BYTES, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, read_parameters, read_prompt
+from ..base_errors import brief
+from ..fusing.vocabulary import Vocabulary
+from ..utils.console import note
+from .engine import Engine
+from .generator import Prompter
+from .job import Job
+from .openai_replies import ChatChoice, CompletionChoice, Spelling
+from .openai_requests import ChatRequest, CompletionRequest, Refusal, Request
+from .requests import MAX_MEDIA_BYTES, MAX_PROMPT_TOKENS
+from .transcript import News, Transcript
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/health")
 MAX_BODY = 2 * MAX_MEDIA_BYTES
 
 
-class _Loader(ModelLoader):
-    """Knows one model, and loads it with the installed code. It is sent to the process that runs the model."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__()
-        self.origin = partial(Source, source.name, source.revision, device=source.device, dtype=source.dtype)
-        self.gates = {seam.name: seam.gate for seam in seams_of(source.config)}
-
-    def load_config(self, model_id: str) -> tuple[Any, Any]:
-        return (source := self.origin()).config, source.generation_config()
-
-    def load_processor(self, model_id: str) -> Any:
-        return self.origin().tokenizer()
-
-    def _load_model(self, model_id: str, **progress: Any) -> Any:
-        model = load_model(source := self.origin().with_gates(self.gates))
-        model.generation_config.eos_token_id = source.generation_config().eos_token_id
-        return model
+def _refusal(error: BaseException) -> Refusal:
+    if isinstance(error, BaseExceptionGroup):
+        return _refusal(error.exceptions[0])
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, HTTPException):
+        return Refusal(error.detail, status=error.status_code)
+    if isinstance(error, ValueError):
+        return Refusal(brief(error))
+    note(message := f"A request failed: {type(error).__name__}: {brief(error)}")
+    return Refusal(message, status=500)
 
 
-class _Manager(ModelManager):
-    def get_engine(self, model: str | None) -> Any:
-        return super().get_engine(None if model == Path(self.force_model).name else model)
+def _refused(request: Any, error: BaseException) -> JSONResponse:
+    refusal = _refusal(error)
+    return JSONResponse(refusal.body, refusal.status, {"retry-after": "1"} if refusal.status == 429 else None)
 
 
-class _Checked:
-    """Holds a request to our limits, and to the room that its prompt leaves."""
+class _Door:
+    """Refuses a wrong key, and a body by its stated length, before any of the body is read."""
 
-    prompter: Prompter
-
-    def prepare(self, body: dict, prompt: Any, **template_options: Any) -> dict:
-        inputs = self.prompter(prompt, **template_options)
-        body["room"] = self.prompter.limit - inputs["input_ids"].shape[1]
-        return inputs
-
-    def _build_generation_kwargs(self, body: dict, defaults: Any) -> dict:
-        asked = {name: body.get(name) for name in ("temperature", "top_p", "seed", "stop")}
-        asked["max_new_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
-        seams = [seam.name for seam in seams_of(self.prompter.config)]
-        more = read_parameters(json.loads(str(body.pop("generation_config", None) or "{}")), seams)
-        asked = read_parameters(asked, seams) | more
-        options = super()._build_generation_kwargs(body, defaults) | asked  # type: ignore[misc]
-        stops = [*options.pop("stop", []), *self.prompter.turn_end * ("messages" in body)]
-        sampling = asked.get("do_sample", bool(asked.get("temperature", options["do_sample"])))
-        options |= {"do_sample": bool(sampling and options["temperature"] != 0), "stop_strings": stops or None}
-        if options["do_sample"] and options["temperature"]:
-            options["temperature"] = max(options["temperature"], COLDEST)
-        return options | {"max_new_tokens": min(options["max_new_tokens"], body["room"], MAX_NEW_TOKENS)}
-
-
-class _Chat(_Checked, ChatCompletionHandler):
-    async def handle_request(self, body: dict, request_id: str) -> Any:
-        if not isinstance(body.get("messages"), list):
-            raise InputError('"messages" should be a list.')
-        return await super().handle_request(body, request_id)
-
-    def render_messages(self, engine: Any, messages: list[dict], body: dict) -> dict:
-        checked: Any = read_prompt(messages)
-        calls = self.get_processor_inputs_from_messages([x | {"content": ""} for x in messages], Modality.LLM)
-        switches = {name: x for name, x in self._chat_template_kwargs(body).items() if name == "enable_thinking"}
-        tools = {"tools": self._normalize_tools(body["tools"])} if body.get("tools") else {}
-        return self.prepare(body, [call | x for call, x in zip(calls, checked, strict=True)], **tools, **switches)
-
-
-class _Completion(_Checked, CompletionHandler):
-    async def handle_request(self, body: dict, request_id: str) -> Any:
-        self._validate_request(body)
-        if not isinstance(body.get("prompt"), str):
-            raise InputError('"prompt" should be a string.')
-        engine = self.model_manager.get_engine(body.get("model"))
-        inputs = await self.run_in_thread(self.prepare, body, read_prompt(body["prompt"]))
-        call = (
-            request_id,
-            engine,
-            inputs,
-            self._build_generation_kwargs(body, engine.generation_config),
-            body.get("suffix"),
-        )
-        return (
-            self._streaming(*call, body.get("stream_options"))
-            if body.get("stream")
-            else await self._non_streaming(*call)
-        )
-
-
-def _refusal(message: object, status: int) -> JSONResponse:
-    """In the form from which OpenAI's clients read the message."""
-    return JSONResponse({"error": {"message": str(message), "type": "invalid_request_error"}}, status)
-
-
-class _Sized:
-    """Refuses a body by its stated length, before any of it is read."""
-
-    def __init__(self, app: Any) -> None:
-        self.app = app
+    def __init__(self, app: Any, api_key: str | None) -> None:
+        self.app, self.key = app, api_key
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        too_long = scope.get("method") == "POST" and float(Headers(scope=scope).get("content-length", "inf")) > MAX_BODY
-        refusal = _refusal(f"A request needs a Content-Length of at most {MAX_BODY:,}.", 413)
-        await (refusal if too_long else self.app)(scope, receive, send)
+        headers, answer = Headers(scope=scope), self.app
+        given = headers.get("authorization", "").partition(" ")[2].encode("latin-1")
+        if self.key and scope["path"] != "/health" and not secrets.compare_digest(given, self.key.encode()):
+            answer = _refused(None, Refusal("The API key is wrong or missing.", None, 401, "invalid_api_key"))
+        elif scope.get("method") == "POST" and float(headers.get("content-length", "inf")) > MAX_BODY:
+            answer = _refused(None, Refusal(f"A request needs a Content-Length of at most {MAX_BODY:,}.", None, 413))
+        await answer(scope, receive, send)
 
 
-def build(name: str, source: Source) -> Any:
-    """The ASGI application, with the model loaded."""
-    prompter = Prompter(source.config, source.tokenizer(), cache(lambda: media_processor(source)))
-    prompter.limit, state = min(prompter.limit, MAX_PROMPT_TOKENS), GenerationState()
-    try:
-        manager = _Manager(_Loader(source), state, force_model=name)
-    except RuntimeError as error:
-        raise InputError(f"{name} does not load: {error}") from None
-    chat, completion = _Chat(manager, state), _Completion(manager, state)
-    chat.prompter = completion.prompter = prompter
-    application = build_server(manager, chat, completion, None, None, None)
-    application.router.routes = [route for route in application.routes if route.path in ROUTES]
-    application.add_middleware(_Sized)
-    application.add_exception_handler(ValueError, lambda request, error: _refusal(error, 400))
-    application.add_exception_handler(HTTPException, lambda request, error: _refusal(error.detail, error.status_code))
-    return application
+class Service:
+    """One model, with `places` for replies in progress or waiting."""
+
+    def __init__(self, name: str, engine: Engine, prompter: Prompter, places: int) -> None:
+        self.name, self.engine, self.prompter, self.places, self.taken = name, engine, prompter, places, 0
+        prompter.limit = min(prompter.limit, MAX_PROMPT_TOKENS)
+        self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "oblivion"}
+        # Prompts are read in a thread of their own, and a tokenizer is not for two threads.
+        self.reader, self.tokenizer = ThreadPoolExecutor(1), copy.deepcopy(prompter.tokenizer)
+        self.spelling = Spelling(Vocabulary(self.tokenizer, prompter.config.get_text_config().vocab_size))
+
+    def require_served(self, name: str | None) -> None:
+        """The model answers to its name, and to the last part of that."""
+        if name not in (None, self.name, f"{self.name}@main", Path(self.name).name):
+            raise Refusal(f"The model here is {self.name!r}, not {name!r:.100}.", "model", 404, "model_not_found")
+
+    @contextmanager
+    def holding(self, request: Request) -> Iterator[None]:
+        """A place for each of the request's replies."""
+        if (wanted := request.n * len(request.given_prompts())) > self.places:
+            raise Refusal(f"This asks for {wanted:,} replies, and the server has {self.places:,} places.", "n")
+        if self.taken + wanted > self.places:
+            raise Refusal("The server's queue is full. Try again later.", None, 429, "rate_limit_exceeded")
+        self.taken += wanted
+        try:
+            yield
+        finally:
+            self.taken -= wanted
+
+    async def choices(self, request: Request) -> list[tuple[Any, Transcript]]:
+        """`n` for each prompt."""
+        sampling, reading = request.sampling(self.prompter), request.reading(self.prompter)
+        gates = {name: x for name, x in request.more(self.prompter).items() if name == "gates"}
+        prompts = await asyncio.wrap_future(self.reader.submit(request.prompts, self.prompter))
+        choices: list[tuple[Any, Transcript]] = []
+        for given, (ids, media) in zip(request.given_prompts(), prompts, strict=True):
+            room = min(sampling.max_new_tokens, self.prompter.limit - len(ids))
+            for number in range(request.n):
+                seed = None if sampling.seed is None else sampling.seed + number * 2**20
+                job = Job(ids, media | gates, dataclasses.replace(sampling, max_new_tokens=room, seed=seed))
+                if isinstance(request, CompletionRequest):
+                    text = given if isinstance(given, str) else self.tokenizer.decode(ids, skip_special_tokens=True)
+                    choice: Any = CompletionChoice(len(choices), job, self.spelling, text if request.echo else None)
+                else:
+                    choice = ChatChoice(len(choices), job, self.spelling, request.stream)
+                context = ids[-8:] if isinstance(request, CompletionRequest) else []
+                choices.append((choice, Transcript(self.tokenizer, ids, context, reading)))
+        return choices
+
+    async def news(self, job: Job, transcript: Transcript, streams: bool) -> AsyncIterator[News]:
+        """A stream gets whatever has come each time it is ready for more. Otherwise all comes at the end."""
+        while not transcript.finish:
+            if isinstance(event := await job.events.get(), Exception):
+                raise event
+            transcript.add(event)
+            if transcript.finish or (streams and job.events.empty() and transcript.news != News()):
+                yield transcript.take()
+
+
+class _Completions:
+    """A route. It is an application of its own, so that its places are held until the last byte is sent."""
+
+    def __init__(self, service: Service, kind: type[Request]) -> None:
+        self.service, self.kind = service, kind
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        stream = _Stream(send)
+        try:
+            request = self.kind.read(await HTTPRequest(scope, receive).body())
+            self.service.require_served(request.model)
+            with self.service.holding(request):
+                whole = await self._answer(request, stream.send if request.stream else None)
+        except Exception as error:
+            if not stream.has_begun:
+                return await _refused(None, error)(scope, receive, send)
+            return await stream.end(_refusal(error).body)
+        await (stream.end() if request.stream else JSONResponse(whole)(scope, receive, send))
+
+    async def _answer(self, request: Request, stream: Callable[[dict], Awaitable[None]] | None) -> dict[str, Any]:
+        choices, told = await self.service.choices(request), {}
+        kind = choices[0][0]
+        head = {"id": f"{kind.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.service.name}
+        head["object"] = kind.PIECE if stream else kind.WHOLE
+
+        async def follow(choice: Any, transcript: Transcript) -> None:
+            with self.service.engine.running(choice.job):
+                async for news in self.service.news(choice.job, transcript, request.stream):
+                    told[choice.index] = choice.tell(news)
+                    if stream:
+                        await stream(head | {"choices": [told[choice.index]]})
+
+        async with asyncio.TaskGroup() as tasks:
+            for pair in choices:
+                tasks.create_task(follow(*pair))
+        read = sum(choice.job.prompt_length for choice, _ in choices) // request.n
+        made = sum(transcript.length for _, transcript in choices)
+        usage = {"usage": {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}}
+        if stream and request.stream_options.include_usage:
+            await stream(head | {"choices": []} | usage)
+        return head | {"choices": [told[index] for index in sorted(told)]} | usage
+
+
+class _Stream:
+    """Server-sent events. The headers wait for the first, so that an early error still gets its status."""
+
+    def __init__(self, send: Any) -> None:
+        self.to_client, self.has_begun = send, False
+
+    async def send(self, event: dict[str, Any]) -> None:
+        if not self.has_begun:
+            self.has_begun, headers = True, [(b"content-type", b"text/event-stream; charset=utf-8")]
+            await self.to_client({"type": "http.response.start", "status": 200, "headers": headers})
+        body = f"data: {json.dumps(event)}\n\n".encode()
+        await self.to_client({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end(self, error: dict[str, Any] | None = None) -> None:
+        if error:
+            await self.send(error)
+        await self.to_client({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def build(service: Service, api_key: str | None) -> Starlette:
+    """The ASGI application."""
+
+    async def model(request: HTTPRequest) -> JSONResponse:
+        service.require_served(request.path_params["name"])
+        return JSONResponse(service.card)
+
+    routes = [
+        Route("/v1/chat/completions", _Completions(service, ChatRequest), methods=["POST"]),
+        Route("/v1/completions", _Completions(service, CompletionRequest), methods=["POST"]),
+        Route("/v1/models", JSONResponse({"object": "list", "data": [service.card]}), methods=["GET", "OPTIONS"]),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", JSONResponse({"status": "ok"}), methods=["GET"]),
+    ]
+    layers = [Middleware(_Door, api_key), Middleware(CancelOnDisconnect), Middleware(RequestIdMiddleware)]
+    return Starlette(
+        routes=routes, middleware=layers, exception_handlers=dict.fromkeys((Refusal, HTTPException), _refused)
+    )

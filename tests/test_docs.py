@@ -106,9 +106,15 @@ def test_the_publishing_guide(here, saved, command, monkeypatch):
     command(*lines("publishing.md")[0][1:])
     monkeypatch.chdir("model")
     monkeypatch.syspath_prepend(here / "model")
-    names = execute("publishing.md", 1)  # the server's example runs in test_serving.py
+    names = execute("publishing.md")
     del sys.modules["handler"]
     assert names["handler"]({"inputs": "Hello"})[0]["generated_text"]
+
+
+def test_the_serving_page():
+    # The server's example runs in test_serving.py.
+    names = execute("serving.md", 1, model=tiny.voting(), tokenizer=tiny.tokenizer())
+    assert len(set(names["texts"])) == 2
 
 
 def test_the_fusion_page():

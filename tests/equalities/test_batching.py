@@ -5,6 +5,8 @@ import tiny
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from oblivion.base_private import RECURRENT_ROLLBACK
+
 NEW = 10
 RECURRENT = {"flagship"}
 SETTINGS = {
@@ -42,10 +44,11 @@ def test_a_batch_gives_the_same_tokens_and_log_probabilities(name, settings):
     assert_as_alone(tiny.MODELS[name](), prompts(), **SETTINGS[settings])
 
 
+@pytest.mark.skipif(not RECURRENT_ROLLBACK, reason="this Transformers cannot share the keys of a sliding layer")
 def test_a_closed_seam_and_layers_that_share_keys_take_no_pages():
     donor = tiny.gemma(num_kv_shared_layers=3)
     seams = tiny.seam("shut", tiny.llama(), 0, 1, 0, gate=0.0), tiny.seam("shares", donor, 1, 4, 1)
-    assert_as_alone(tiny.needs_rollback(tiny.fusion(tiny.gpt2(), *seams)), prompts())
+    assert_as_alone(tiny.fusion(tiny.gpt2(), *seams), prompts())
 
 
 def test_a_recurrent_model_says_why_it_cannot_be_batched():

@@ -19,7 +19,7 @@ from oblivion.step3p5_experts import PlainExperts, Router, clamped_glu
 
 pytest.importorskip("triton")
 
-from oblivion.fast import kernel_rows
+from oblivion.fast import kernel_rotate, kernel_rows
 from oblivion.fast.kernel_delta import convolve, delta_rule
 from oblivion.fast.kernel_experts import sorted_experts
 from oblivion.fast.kernel_routing import choose, few_experts, score_few
@@ -170,7 +170,7 @@ def test_attention_in_windows(size):
 def test_rotation():
     x, angles = random(9, 3, 5, 24)[:, 1], random(9, 12).float().repeat(1, 2)
     plain = results(lambda x: apply_rotary_pos_emb_vision(x, x, angles.cos(), angles.sin())[0], x, dtype=torch.float32)
-    agree(results(lambda x: kernel_rows.rotate(x, angles.cos(), angles.sin()), x), plain)
+    agree(results(lambda x: kernel_rotate.rotate(x, angles.cos(), angles.sin()), x), plain)
 
 
 def test_routing_a_few_tokens():

@@ -15,6 +15,7 @@ from oblivion.fast import (
     kernel_delta,
     kernel_experts,
     kernel_launch,
+    kernel_rotate,
     kernel_routing,
     kernel_rows,
 )
@@ -45,7 +46,7 @@ def some(*shape, dtype=torch.bfloat16):
 # Functions with a backward pass rehearse it, so that is compiled too.
 kernel_rows.rms_norm(some(2, 6656), some(6656), 1e-6, 1.0)
 kernel_rows.glu(some(2, 64), some(2, 64), "silu")
-kernel_rows.rotate(some(2, 32, 128), *torch.zeros(2, 2, 128))
+kernel_rotate.rotate(some(2, 32, 128), *torch.zeros(2, 2, 128))
 kernel_delta.convolve(some(1, 64, 256), some(256, 1, 4))
 kernel_delta.delta_rule(*some(3, 1, 64, 2, 128), *some(2, 1, 64, 2, dtype=torch.float32), None)
 chosen, weights, matrices = torch.zeros(9, 8).long(), torch.zeros(9, 8), (some(1, 2560, 4096), some(1, 4096, 1280))

@@ -31,8 +31,10 @@ def folder(saved):
 def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_up(folder, tmp_path, capsys):
     pytest.importorskip("oblivion.serving.server", reason="it needs Transformers 5.27", exc_type=ImportError)
     generator, port = load_generator(Source(folder)), free_port()
-    with listening(*OBLIVION, "serve", folder, "--port", port, port=port) as address:
-        client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
+    with listening(*OBLIVION, "serve", folder, "--port", port, "--api-key", "secret", port=port) as address:
+        client = openai.OpenAI(base_url=f"{address}/v1", api_key="secret", max_retries=0)
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="guess").models.list()
         (name,) = (model.id for model in client.models.list())
 
         def ask(content, **options):
@@ -50,7 +52,7 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         assert together == [streamed(x, temperature=1, seed=n) for n, x in enumerate(questions)]
         assert streamed(questions[0]) == alone[0]
         capsys.readouterr()
-        exec(blocks("publishing.md", "python")[1].replace("8000", str(port)).replace('"model"', repr(name)))
+        exec(blocks("serving.md", "python")[1].replace("8000", str(port)).replace('"model"', repr(name)))
         assert capsys.readouterr().out == generator.reply(asking("Hello"), max_new_tokens=16).text
         continued = client.post(
             "/completions", body={"model": folder.name, "prompt": "Once", "max_tokens": 8}, cast_to=object
