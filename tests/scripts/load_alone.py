@@ -17,7 +17,10 @@ for name in sys.argv[2:]:
         model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
         assert type(model).__module__.startswith("transformers_modules")
         torch.testing.assert_close(model(expected["ids"]).logits, expected["logits"], atol=1e-5, rtol=1e-5)
-        model.generate(expected["ids"], max_new_tokens=2)
+        made = model.generate(expected["ids"], max_new_tokens=2)
         if source == f"someone/{name}":
             model.save_pretrained(root / f"{name}_again")
+    if name != "flagship":  # which is recurrent
+        (batched,) = model.generate_batch(expected["ids"].tolist(), max_new_tokens=2).values()
+        assert batched.prompt_ids + batched.generated_tokens == made[0].tolist()
     print("loaded", name)
