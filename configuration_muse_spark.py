@@ -78,7 +78,8 @@ class MuseSparkOmniConfig(NestedConfig):
         if not self.is_native or None in (self.vision_config, self.audio_config) or self.media_scale != 1:
             return self.to_diff_dict()
         stock = {"model_type": "muse_spark", "architectures": ["MuseSparkForConditionalGeneration"]}
-        return self.to_diff_dict() | stock | {"out_hidden_size": self.out_hidden_size}
+        fields = self.to_diff_dict() | stock | {"out_hidden_size": self.out_hidden_size}
+        return fields | {"text_config": {"num_shared_experts": 0} | fields["text_config"]}  # vLLM has no default
 
 
 MuseSparkOmniConfig.register_for_auto_class()

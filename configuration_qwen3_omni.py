@@ -1,5 +1,6 @@
 """The config of Qwen3-Omni's thinker. Its parts are Transformers' own configs."""
 
+import math
 from typing import Any
 
 from transformers import Qwen3OmniMoeAudioEncoderConfig, Qwen3OmniMoeTextConfig, Qwen3OmniMoeVisionEncoderConfig
@@ -44,9 +45,12 @@ class Qwen3OmniConfig(NestedConfig):
         return fields.get("model_type") in (cls.model_type, "qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
     def published_fields(self) -> dict[str, Any]:
-        """As Transformers' own thinker reads it."""
+        """As Transformers' own thinker reads it. vLLM needs two more of the published fields."""
+        fields, vision = self.to_diff_dict(), self.vision_config
+        side = math.isqrt(vision.num_position_embeddings) * vision.patch_size
+        fields["vision_config"] |= {"image_size": side, "apply_vit_abs_pos_embed": True}
         architectures = ["Qwen3OmniMoeThinkerForConditionalGeneration"]
-        return self.to_diff_dict() | {"model_type": "qwen3_omni_moe_thinker", "architectures": architectures}
+        return fields | {"model_type": "qwen3_omni_moe_thinker", "architectures": architectures}
 
 
 Qwen3OmniConfig.register_for_auto_class()

@@ -18,6 +18,7 @@ from .omni_model import Encoded, OmniForCausalLM, OmniModel, Rows, name_media
 from .qwen3_omni_towers import QwenAudioTower, QwenVisionTower
 
 VISUAL = ("image", "video")
+STOCK = "Qwen3OmniMoeThinkerForConditionalGeneration"
 
 
 class Qwen3OmniModel(OmniModel):
@@ -172,8 +173,15 @@ class Qwen3OmniForCausalLM(OmniForCausalLM):
 
     def _conversions(self) -> list[WeightTransform]:
         experts = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
-        stock = get_checkpoint_conversion_mapping("Qwen3OmniMoeThinkerForConditionalGeneration")
+        stock = get_checkpoint_conversion_mapping(STOCK)
         return [*stock, *(WeightConverter(name, name, [_Upright(1, 2, check_dims=True)]) for name in experts)]
+
+    def save_pretrained(self, *args: Any, save_original_format: bool = False, **kwargs: Any) -> None:
+        """The original format is the published one, whichever was loaded: under `thinker.`, and experts one by one."""
+        if save_original_format:
+            names, experts = map(get_checkpoint_conversion_mapping, (STOCK, self.config.text_config.model_type))
+            self._weight_conversions = [*names, *experts]  # what Transformers undoes as it saves
+        super().save_pretrained(*args, save_original_format=save_original_format, **kwargs)
 
     def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
         if not stack.get("router_logits"):

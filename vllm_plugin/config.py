@@ -107,6 +107,7 @@ def _unsupported(vllm_config: VllmConfig) -> dict[str, Any]:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "expert parallelism": parallel.enable_expert_parallel,
+        "data parallelism over experts": parallel.data_parallel_size > 1 and model.is_moe,
         "sampling sharded by batch": parallel.enable_batch_sharded_sampling,
         "speculative decoding": vllm_config.speculative_config,
         "LoRA adapters": vllm_config.lora_config,
@@ -119,25 +120,26 @@ def _unsupported(vllm_config: VllmConfig) -> dict[str, Any]:
     }
 
 
+def _admit_donor(vllm_config: VllmConfig, seam: SeamConfig) -> None:
+    model, donor = vllm_config.model_config, alone(vllm_config, seam.donor_config).model_config
+    # vLLM makes a process group for experts only if the model has some.
+    model.model_arch_config.num_experts = max(model.get_num_experts(), donor.get_num_experts())
+    context = seam.donor_config.max_position_embeddings
+    require(
+        seam.is_whole or model.max_model_len <= context,
+        f"vLLM has positions for {context} tokens in the donor of seam {seam.name!r}. Pass --max-model-len {context}.",
+    )
+
+
 class FusionSettings(VerifyAndUpdateConfig):
     """What vLLM calls once it has its own settings, before it builds anything."""
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        _settle(FAMILIES[vllm_config.model_config.hf_config.model_type].name, vllm_config)
+        for seam in open_seams(fusion_of(vllm_config)):
+            _admit_donor(vllm_config, seam)
         asked = [name for name, on in _unsupported(vllm_config).items() if on]
         require(not asked, f"vLLM cannot run a fusion with {' or '.join(asked)}.")
-        vllm_config.compilation_config.mode = CompilationMode.NONE  # a stack that is compiled alone cannot see a call
-        model = vllm_config.model_config
-        _settle(FAMILIES[model.hf_config.model_type].name, vllm_config)
-        for seam in open_seams(fusion_of(vllm_config)):
-            sizes, experts = (
-                model.model_arch_config,
-                alone(vllm_config, seam.donor_config).model_config.get_num_experts(),
-            )
-            sizes.num_experts = max(sizes.num_experts, experts)  # or vLLM makes no process group for a donor's experts
-            context = seam.donor_config.max_position_embeddings
-            require(
-                seam.is_whole or model.max_model_len <= context,
-                f"vLLM has positions for {context} tokens in the donor of seam {seam.name!r}. "
-                f"Pass --max-model-len {context}.",
-            )
+        # vLLM would compile each stack alone, and the hooks in the host's read the call from outside it.
+        vllm_config.compilation_config.mode = CompilationMode.NONE

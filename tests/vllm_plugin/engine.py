@@ -3,8 +3,10 @@
 import json
 from contextlib import contextmanager
 
+import omni
 import tiny
 import torch
+from PIL import Image
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.plugins import load_general_plugins
@@ -17,6 +19,7 @@ TOLERANCE = 2e-4
 SMALL = {"max_model_len": 96, "max_num_batched_tokens": 24, "max_num_seqs": 4, "block_size": 32}
 SMALL |= {"kv_cache_memory_bytes": 2**24}
 PROMPTS = [tiny.ids(length, seed=length).tolist() for length in (70, 1, 9, 33)]
+PICTURE = Image.fromarray(omni.pixels(56, 84))
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=-1, detokenize=False)
 
 
@@ -62,10 +65,13 @@ def difference(model, reply, **inputs):
     return (ours - theirs).abs().max().item() if ours.argmax(-1).tolist() == list(said.token_ids) else torch.inf
 
 
+def near(differences):
+    print(f"largest difference: {differences.max():.1e}")  # `pytest -rP` shows it
+    assert differences.max() < TOLERANCE
+
+
 def agree(model, replies, **inputs):
-    largest = torch.tensor([difference(model, reply, **inputs) for reply in replies]).max().item()
-    print(f"largest difference: {largest:.1e}")
-    assert largest < TOLERANCE
+    near(torch.tensor([difference(model, reply, **inputs) for reply in replies]))
 
 
 def every_seam_counts(model, replies, **inputs):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from stand_in_operators import requests
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
@@ -14,6 +15,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 class Worker(CPUWorker):
     def init_device(self):
         gdn_attention.cpu_gdn_attention_core = delta_net  # vLLM makes an operator of it, from its annotations
+        CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)  # our operator checks for itself
         super().init_device()
 
     def _should_warm_up_model(self):

@@ -101,6 +101,8 @@ def prepack_moe_weight(weight, packed, isa):
 
 @operator
 def cpu_fused_moe(output, x, up, down, up_bias, down_bias, weights, chosen, weigh_input, activation, isa):
-    assert (activation, up_bias, down_bias, weigh_input) == ("silu", None, None, False)
+    assert (up_bias, down_bias, weigh_input) == (None, None, False)
+    limit = {"silu": torch.inf, "swiglustep": 7.0}[activation]
     gate, value = torch.einsum("td,tkfd->tkf", x, up[chosen]).chunk(2, dim=-1)
-    output.copy_(torch.einsum("tkf,tkdf,tk->td", F.silu(gate) * value, down[chosen], weights.to(x)))
+    hidden = F.silu(gate).clamp_max(limit) * value.clamp(-limit, limit)
+    output.copy_(torch.einsum("tkf,tkdf,tk->td", hidden, down[chosen], weights.to(x)))

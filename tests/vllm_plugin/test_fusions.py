@@ -5,12 +5,9 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-from engine import PROMPTS, agree, ask, every_seam_counts, running, saved
-from PIL import Image
+from engine import PICTURE, PROMPTS, agree, ask, every_seam_counts, running, saved
 
 import oblivion
-
-PICTURE = Image.fromarray(omni.pixels(56, 84))
 
 
 @pytest.mark.parametrize("name", ["attention_only", "flagship", "voting"])
@@ -91,6 +88,29 @@ def test_pictures_in_the_other_hosts(family, tmp_path):
     compare_with_a_picture(model, processor, "<image>", tmp_path)
 
 
+def test_video(tmp_path):
+    model, processor, frames = tiny.voting(), tiny.glimmer_processor(), omni.pixels(4, 28, 56)
+    processor.video_processor.return_metadata = True  # without which Transformers' processor fails on any video
+    with running(saved(model, tmp_path, processor), max_model_len=192) as llm:
+        replies = ask(llm, [{"prompt": "see <|video|> now", "multi_modal_data": {"video": frames}}])
+    media = processor.video_processor(frames, do_sample_frames=False, return_metadata=False, return_tensors="pt")
+    agree(model, replies, **media)
+
+
+def test_only_the_layers_of_blocks_take_memory_and_pages_fit_the_state(tmp_path):
+    """The donor's attention is 8 times as wide as the host's, and its state is worth 153 of its tokens."""
+    donor = tiny.qwen().text_config
+    donor.head_dim, donor.linear_key_head_dim, donor.linear_value_head_dim = 64, 96, 96
+    model = tiny.fusion(tiny.llama(head_dim=8), tiny.seam("qwen", donor, 2, 3, 1))
+    with running(saved(model, tmp_path)) as llm:
+        [weights] = llm.apply_model(lambda served: sum(x.numel() for x in served.seams.parameters()))
+        config = llm.llm_engine.vllm_config
+        assert weights == sum(x.numel() for x in model.seams.parameters())
+        assert len(config.compilation_config.static_forward_context) == 4 + 2
+        assert config.cache_config.block_size == 160
+        agree(model, ask(llm))
+
+
 def test_bfloat16_is_as_near_to_fp32_as_ours_is(tmp_path):
     model = tiny.voting().bfloat16()
     with running(saved(model, tmp_path, tiny.glimmer_processor()), dtype="auto") as llm:
@@ -103,5 +123,4 @@ def test_bfloat16_is_as_near_to_fp32_as_ours_is(tmp_path):
             torch.cat([model.to(dtype)(x).logits[:, -1].float().log_softmax(-1) for x in ids])
             for dtype in (torch.bfloat16, torch.float32)
         )
-    print("largest", (theirs - exact).abs().mean(), (ours - exact).abs().mean())
     assert (theirs - exact).abs().mean() < 2 * (ours - exact).abs().mean()
