@@ -77,10 +77,26 @@ WITHOUT_TOWERS = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
 def require_family(config: PreTrainedConfig, role: str, known: list[str]) -> None:
     """Refuse a parent by name."""
     if config.model_type not in known:
-        raise ValueError(
-            f"vLLM cannot run this fusion: {role} is of the family {config.model_type!r}, and the plugin takes "
-            f"{', '.join(sorted(known))}. `oblivion serve` takes every family."
-        )
+        problem = f"is of the family {config.model_type!r}, and the plugin takes {', '.join(sorted(known))}"
+    elif not (problem := _departure(config)):
+        return
+    raise ValueError(f"vLLM cannot run this fusion: {role} {problem}. `oblivion serve` can.")
+
+
+def _departure(config: PreTrainedConfig) -> str:
+    """A setting with which vLLM's class would compute something else than Transformers', without a word."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = {x.get("rope_type") for x in (rope, *rope.values()) if isinstance(x, dict)}
+    if changing := kinds & {"dynamic", "longrope"}:
+        return f"has {changing.pop()} rotary positions, which vLLM fixes for one length"
+    if text.model_type == "qwen3" and "sliding_attention" in text.layer_types:
+        return "is a qwen3 with sliding layers"
+    if text.model_type == "gpt2" and not text.scale_attn_weights:
+        return "is a gpt2 that does not scale its attention"
+    if config.model_type in ("idefics3", "smolvlm") and text.model_type != "llama":
+        return f"has a {text.model_type} stack, which vLLM would take for a llama"
+    return ""
 
 
 def blank_token(host: PreTrainedConfig) -> int | None:

@@ -21,7 +21,7 @@ class MediaMarks(nn.Module):
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         self.dtype = vllm_config.model_config.dtype
-        self.attention = Attention(1, WIDTH, 1.0, cache_config=vllm_config.cache_config, prefix=f"{prefix}.0.attn")
+        self.attention = Attention(1, WIDTH, 1.0, prefix=f"{prefix}.0.attn")  # with no window, and never quantised
 
     def forward(self, media: Tensor) -> Tensor:
         """Both are [tokens] of bool."""

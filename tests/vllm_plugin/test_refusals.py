@@ -7,6 +7,8 @@ from engine import running, saved
 from safetensors.torch import load_file, save_file
 
 NEOX = tf.GPTNeoXConfig(**tiny.TOKENS, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+SLIDING = tf.Qwen3Config(**tiny.TOKENS | tiny.HEADS, hidden_size=16, use_sliding_window=True, max_window_layers=1)
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 
 def refused(folder, message, **options):
@@ -18,6 +20,8 @@ def refused(folder, message, **options):
     ("host", "seam", "message"),
     [
         (NEOX, tiny.seam("a", tiny.llama(), 0, 1, 0), "its host is of the family 'gpt_neox'.*llama"),
+        (tiny.llama(rope_parameters=DYNAMIC), tiny.seam("a", tiny.llama(), 0, 1, 0), "its host has dynamic rotary"),
+        (tiny.llama(), tiny.seam("a", SLIDING, 0, 1, 0), "a qwen3 with sliding layers"),
         (tiny.llama(), tiny.seam("a", NEOX, 0, 1, 0), "the donor of seam 'a' is of the family 'gpt_neox'"),
         (tiny.llama(), tiny.seam("a", tiny.llama(max_position_embeddings=40), 0, 1, 0), "--max-model-len 40"),
         (
