@@ -99,6 +99,9 @@ class StrictPreTrainedModel(StrictLoading):
         """From the tensors as they are published to those in memory."""
         return []
 
+    def _published_conversions(self) -> list[WeightTransform] | None:
+        """Those to undo for the original format. None stands for all that are registered."""
+
     def _register_conversions(self) -> None:
         # Transformers finds them by the class's name, which other checkpoints share. So ours go in just before use.
         for part in self.modules():
@@ -131,6 +134,8 @@ class StrictPreTrainedModel(StrictLoading):
         With `save_original_format`, write the tensors and the config as the model's authors publish them.
         """
         self._register_conversions()
+        if save_original_format:  # Transformers would undo only those that loading happened to need
+            self._weight_conversions = self._published_conversions()
         super().save_pretrained(save_directory, *args, save_original_format=save_original_format, **kwargs)
         config_file = Path(save_directory) / CONFIG_NAME
         if self.should_save_on_this_rank(kwargs.get("is_main_process", True)) and config_file.exists():

@@ -176,12 +176,10 @@ class Qwen3OmniForCausalLM(OmniForCausalLM):
         stock = get_checkpoint_conversion_mapping(STOCK)
         return [*stock, *(WeightConverter(name, name, [_Upright(1, 2, check_dims=True)]) for name in experts)]
 
-    def save_pretrained(self, *args: Any, save_original_format: bool = False, **kwargs: Any) -> None:
-        """The original format is the published one, whichever was loaded: under `thinker.`, and experts one by one."""
-        if save_original_format:
-            names, experts = map(get_checkpoint_conversion_mapping, (STOCK, self.config.text_config.model_type))
-            self._weight_conversions = [*names, *experts]  # what Transformers undoes as it saves
-        super().save_pretrained(*args, save_original_format=save_original_format, **kwargs)
+    def _published_conversions(self) -> list[WeightTransform]:
+        """Under `thinker.`, and experts one by one."""
+        names, experts = map(get_checkpoint_conversion_mapping, (STOCK, self.config.text_config.model_type))
+        return [*names, *experts]
 
     def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
         if not stack.get("router_logits"):

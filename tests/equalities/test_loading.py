@@ -98,3 +98,21 @@ def test_kernels_come_from_the_hub_only_when_asked(saved, parents, corpus, monke
     oblivion.eval(parents / "llama", corpus)
     oblivion.Rnj1ForCausalLM.from_pretrained(saved("rnj1"), use_kernels=True)
     assert asked == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("rnj1", "model.layers.0.self_attn.q_proj.weight"),
+        ("step3p5", "model.layers.2.moe.gate_proj.weight"),
+        ("muse_spark", "lm_head.weight"),
+        ("qwen3_omni", "thinker.model.layers.0.mlp.experts.0.gate_proj.weight"),
+    ],
+)
+def test_the_original_format_is_the_same_for_a_model_that_was_loaded_from_ours(name, published, tmp_path):
+    (model := tiny.MODELS[name]()).save_pretrained(tmp_path / "ours")
+    model.save_pretrained(tmp_path / "built", save_original_format=True)
+    type(model).from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "loaded", save_original_format=True)
+    built, loaded = (load_file(tmp_path / x / "model.safetensors") for x in ("built", "loaded"))
+    assert published in loaded
+    torch.testing.assert_close(loaded, built, atol=0, rtol=0)
