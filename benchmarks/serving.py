@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager
 
 import openai
@@ -114,5 +115,6 @@ def main(scratch):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "^deprecated$")  # as OpenAI's client calls /v1/completions
     with tempfile.TemporaryDirectory() as scratch:
         main(scratch)

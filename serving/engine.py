@@ -6,7 +6,7 @@ moves to the batch at its next token once a crowd has come.
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -74,6 +74,12 @@ def _failing(job: Job) -> Iterator[None]:
         job.end(error.with_traceback(None))  # which would keep the activations
 
 
+def _apart(work: Callable, *arguments: Any) -> None:
+    """Work in a thread that ends with it. A thread keeps its OpenMP workers, and idle ones slow all others by 6%."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work, *arguments).result()
+
+
 class Engine:
     """Owns the model. `unbatched` says why all requests take turns, if they do."""
 
@@ -86,9 +92,10 @@ class Engine:
         self.batched: dict[str, Job] = {}
         self.turns, self.count, self.lock = ThreadPoolExecutor(1), 0, threading.Lock()
         self.manager: Any = None
+        self.is_batching = False
         self.unbatched: str | None = None
         try:
-            self._start_batching()
+            _apart(self._start_batching)
         except Exception as error:  # a family that does not fit fails in any way it likes
             self.unbatched = brief(error).removesuffix(" Use `generate`.")
 
@@ -99,30 +106,40 @@ class Engine:
         manager = batching_manager(self.model, GenerationConfig(), options, hints)
         manager.logit_processor = _Drawing(self.batched, manager.cancel_request)
         manager.warmup()
-        manager.start()
         self.manager, self.longest = manager, manager.batch_processor.cache.max_single_request_tokens
-        threading.Thread(target=self._watch, args=(manager,), daemon=True).start()
 
     def _watch(self, manager: Any) -> None:
-        """Jobs end themselves, so the manager reports only failures. Those jobs go on in turn, from where they are."""
-        for result in manager:
-            if job := self.batched.pop(result.request_id, None):
-                self.turns.submit(self._take_turn, result.request_id, job, False)
+        """End the batch's thread once it is idle. Jobs that fail there go on in turn, from where they are."""
+        while manager.is_running():
+            failed = manager.get_result(timeout=1)  # jobs end themselves, so there are no other results
+            with self.lock:
+                if failed:
+                    self._leave_batch(failed.request_id)
+                elif not (self.batched or manager.background_thread_status.fatal_error) and self.manager:
+                    manager.stop(keep_for_next_session=True)
+                    self.is_batching = False
+                    return
         with self.lock:
-            self.manager, stranded = None, [(name, self.batched.pop(name, None)) for name in list(self.batched)]
+            self.manager = None
+            for name in list(self.batched):
+                self._leave_batch(name)
         if error := manager.background_thread_status.fatal_error:
             note(f"Batching has failed, so requests now take turns: {brief(error)}")
-            for name, job in stranded:
-                if job:
-                    self.turns.submit(self._take_turn, name, job, False)
+
+    def _leave_batch(self, name: str) -> None:
+        if job := self.batched.pop(name, None):
+            self.turns.submit(_apart, self._take_turn, name, job, False)
 
     def close(self) -> None:
         """Drop all jobs, and let the threads end."""
-        for job in list(self.jobs.values()):
-            job.done = True
-        self.batched.clear()
-        if manager := self.manager:
+        with self.lock:
+            manager, self.manager = self.manager, None
+            self.batched.clear()
+            for job in self.jobs.values():
+                job.done = True
+        if manager and manager.is_running():
             manager.stop(hard_stop=True)
+        self.model.destroy_cached_continuous_batching_manager()
         self.turns.shutdown(cancel_futures=True)
         self.model.generation_config = self.own_settings
 
@@ -130,11 +147,12 @@ class Engine:
     def running(self, job: Job) -> Iterator[None]:
         """Work on the job until it ends, or the block does."""
         self._equip(job)
-        self.count += 1
-        self.jobs[name := str(self.count)] = job
+        with self.lock:
+            self.count += 1
+            self.jobs[name := str(self.count)] = job
         try:
             if job.sampling.rates_prompt or not self._joins_batch(name, job):
-                self.turns.submit(self._take_turn, name, job)
+                self.turns.submit(_apart, self._take_turn, name, job)
             yield
         finally:
             with self.lock:
@@ -163,6 +181,10 @@ class Engine:
         with self.lock:
             if job.done or not self._should_batch(job):
                 return False
+            if not self.is_batching:
+                self.is_batching = True
+                self.manager.start()
+                threading.Thread(target=self._watch, args=(self.manager,), daemon=True).start()
             self.batched[name] = job
             self.manager.add_request(job.ids, name, max_new_tokens=job.room + 1, eos_token_id=-1)
             return True

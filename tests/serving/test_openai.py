@@ -125,6 +125,10 @@ def test_a_crowd_is_batched_and_each_gets_what_it_would_alone(served, widths, ho
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda ask: complete(served, **ask).choices[0], asks))
     assert max(widths) > 4
+    until(lambda: not served.engine.manager.is_running())  # and the next crowd starts it again
+    widths.clear()
+    assert [x.text for x in complete(served, n=2, **asks[0]).choices] == [alone[0].text] * 2
+    assert widths
     for got, want in zip(together, alone, strict=True):
         assert (got.text, got.logprobs.tokens) == (want.text, want.logprobs.tokens)
         assert got.logprobs.token_logprobs == pytest.approx(want.logprobs.token_logprobs, abs=1e-3)
