@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig, TokenizersBackend, set_seed
+from transformers import AutoModelForCausalLM, GPT2Config, MistralConfig, TokenizersBackend, set_seed
 
 import oblivion
 
@@ -24,19 +24,23 @@ WORDS = ["<pad>", "+", "-", "=", *LETTERS, *map(str, range(-38, 58))]
 KEYS = random.Random(0).sample([f"{a} {b}" for a, b in itertools.product(LETTERS, LETTERS)], 4000)
 VALUES = dict(zip(KEYS, random.Random(1).choices(NUMBERS, k=len(KEYS)), strict=True))
 TRAINED, TUNED, REPORTED = KEYS[:800], KEYS[2000:3000], KEYS[3000:]  # settings were chosen on the second part
-SEAM = {"after_layer": -1, "stitch_width": 256, "learned_gate": True, "bypass": True, "max_relative_rms": 8}
-STEPS = 2000
+SEAM = {"after_layer": -1, "stitch_width": 256, "learned_gate": True, "bypass": True, "max_relative_rms": 2}
+STEPS = 1500
 TERMS = 1, 2, 3, 3, 3  # in training. Sums that are scored have three
-ROWS = {"batch_size": 64, "packing": False, "seq_len": 16}
+ROWS = {"batch_size": 128, "packing": False, "seq_len": 16}
 
 
-def sums(count, choose, keys=None, terms=(3,)):
-    """Such as `x 7 + y 3 - z 12 =`, where each number follows a stray letter. Or with a key for each such pair."""
+def sums(count, choose, keys=None, terms=(3,), illegible=0.0):
+    """Such as `x 7 + y 3 - z 12 =`, where each number follows a stray letter. Or with a key for each such pair.
+
+    An illegible number is shown as a random letter, which says nothing of it.
+    """
 
     def term():
         if keys:
             return (key := choose.choice(keys)), VALUES[key]
-        return f"{choose.choice(LETTERS)} {(number := choose.choice(NUMBERS))}", number
+        number = choose.choice(NUMBERS)
+        return f"{choose.choice(LETTERS)} {choose.choice(LETTERS) if choose.random() < illegible else number}", number
 
     def row():
         text, answer = term()
@@ -64,9 +68,9 @@ def tokenizer():
     return TokenizersBackend(tokenizer_object=backend, pad_token="<pad>")
 
 
-def fresh(width, depth, family=LlamaConfig, **more):
+def fresh(family, width, depth, **more):
     set_seed(0)
-    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
+    sizes = {"hidden_size": width, "num_hidden_layers": depth, "max_position_embeddings": 16}
     config = family(vocab_size=len(WORDS), num_attention_heads=4, bos_token_id=None, eos_token_id=None, **sizes | more)
     return AutoModelForCausalLM.from_config(config), tokenizer()
 
@@ -76,12 +80,20 @@ def trained(model, rows, out, **options):
     return out if out.exists() else oblivion.train(model, rows, out, eval_data=rows[:20], **ROWS | options)
 
 
-def parents(folder):
-    rows = sums(64_000, random.Random(0), terms=TERMS)
-    host = trained(fresh(128, 4), rows, folder / "host", epochs=4, learning_rate=2e-3)
-    # With a window of two tokens, the donor learns its keys several times as fast.
-    donor, rows = fresh(192, 3, MistralConfig, sliding_window=2, num_key_value_heads=4), facts(80_000, random.Random(0))
-    return host, trained(donor, rows, folder / "donor", epochs=4, learning_rate=2e-3, batch_size=250)
+def make_host(folder):
+    """Illegible numbers and dropout teach it doubt. A seam learns only to blind a host that is always sure."""
+    shape = {"n_inner": 256, "activation_function": "gelu", "tie_word_embeddings": False}
+    host = fresh(GPT2Config, 128, 4, **shape, embd_pdrop=0.1, resid_pdrop=0.0, attn_pdrop=0.0)
+    first, second = (sums(100_000, random.Random(seed), terms=TERMS, illegible=0.05) for seed in (0, 5))
+    host = trained(host, first, folder / "rough host", epochs=4, learning_rate=2e-3, batch_size=64)
+    return trained(host, second, folder / "host", epochs=3, learning_rate=1e-3)
+
+
+def make_donor(folder):
+    """With a window of two tokens, it learns its keys several times as fast."""
+    donor = fresh(MistralConfig, 192, 3, intermediate_size=384, sliding_window=2, num_key_value_heads=4)
+    rows = facts(80_000, random.Random(0))
+    return trained(donor, rows, folder / "donor", epochs=4, learning_rate=2e-3, batch_size=250)
 
 
 @torch.no_grad()
@@ -111,11 +123,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--small", action="store_true", help="One seed, and a quarter of the steps.")
+    parser.add_argument("--small", action="store_true", help="One seed, and half of the steps.")
     options, choose = parser.parse_args(), random.Random("scored")
     sets = {"unseen keys": REPORTED, "trained keys": TRAINED, "plain sums": None}
     sets = {name: sums(2000, choose, keys) for name, keys in sets.items()}
-    (host, donor), steps = parents(options.folder), STEPS // 4 if options.small else STEPS
+    host, donor = make_host(options.folder), make_donor(options.folder)
+    steps = STEPS // 2 if options.small else STEPS
     models = {"host": [host], "donor": [donor]}
     for seed in range(1 if options.small else options.seeds):
         for name, model in contenders(options.folder / f"{steps} steps, seed {seed}", host, donor, seed, steps):
