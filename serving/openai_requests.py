@@ -96,7 +96,8 @@ class Request(_Strict):
         """How to draw the first of the replies."""
         given = {name: x for name in ("temperature", "top_p", "seed") if (x := getattr(self, name)) is not None}
         given |= {name: x for name, x in self.more(prompter).items() if name not in ("stop", "gates")}
-        given |= {"do_sample": given.get("do_sample", True)} if {"temperature", "top_p"} & given.keys() else {}
+        if "temperature" in given or "top_p" in given:
+            given.setdefault("do_sample", True)
         bias, known = {int(id): x for id, x in self.logit_bias.items()}, prompter.config.get_text_config().vocab_size
         with about("logit_bias"):
             require(max(bias, default=0) < known, f"The model's tokens are 0 to {known - 1}.")
@@ -253,10 +254,10 @@ def _rest(message: dict[str, Any], prompter: Prompter) -> dict[str, Any]:
 
 def _call(call: Any) -> dict[str, Any]:
     """Chat templates take the arguments as an object, and clients send them as JSON."""
-    function = call.get("function") if isinstance(call, dict) else None
+    function: Any = call.get("function") if isinstance(call, dict) else None
     require(
         isinstance(function, dict) and {"name", "arguments"} <= function.keys(), "A call needs a name and arguments."
     )
-    arguments = call["function"]["arguments"]
+    arguments = function["arguments"]
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return call | {"function": function | {"arguments": arguments}}

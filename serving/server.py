@@ -107,16 +107,17 @@ class Service:
         choices: list[tuple[Any, Transcript]] = []
         for given, (ids, media) in zip(request.given_prompts(), prompts, strict=True):
             room = min(sampling.max_new_tokens, self.prompter.limit - len(ids))
+            continues, echo = isinstance(request, CompletionRequest), None
+            if isinstance(request, CompletionRequest) and request.echo:
+                echo = given if isinstance(given, str) else self.tokenizer.decode(ids, skip_special_tokens=True)
             for number in range(request.n):
                 seed = None if sampling.seed is None else sampling.seed + number * 2**20
                 job = Job(ids, media | gates, dataclasses.replace(sampling, max_new_tokens=room, seed=seed))
-                if isinstance(request, CompletionRequest):
-                    text = given if isinstance(given, str) else self.tokenizer.decode(ids, skip_special_tokens=True)
-                    choice: Any = CompletionChoice(len(choices), job, self.spelling, text if request.echo else None)
+                if continues:
+                    choice: Any = CompletionChoice(len(choices), job, self.spelling, echo)
                 else:
                     choice = ChatChoice(len(choices), job, self.spelling, request.stream)
-                context = ids[-8:] if isinstance(request, CompletionRequest) else []
-                choices.append((choice, Transcript(self.tokenizer, ids, context, reading)))
+                choices.append((choice, Transcript(self.tokenizer, ids, ids[-8:] if continues else [], reading)))
         return choices
 
     async def news(self, job: Job, transcript: Transcript, streams: bool) -> AsyncIterator[News]:
