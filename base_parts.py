@@ -27,6 +27,7 @@ HOMES = {
     "install_fast_paths": "fast.install",
     "list_fast_paths": "fast.install",
     "GraphDecoder": "fast.graphs",
+    "BatchGraphs": "fast.graph_batch",
     "prefer_backend": "fast.sdpa",
     "FastAttention": "fast.attention",
     "FastChunkedMask": "fast.chunks",

@@ -42,11 +42,11 @@ def padded_seconds(source, prompts, new):
     model, longest = load_model(source), max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(x)) + x for x in prompts], device=model.device)
     times = []
-    for count in (16, new):
+    for count in (16, new, new):
         started = time.perf_counter()
         model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=count, eos_token_id=None).tolist()
         times.append(time.perf_counter() - started)
-    return times[-1]
+    return min(times[1:])
 
 
 @contextmanager
@@ -65,19 +65,26 @@ async def load(client, process, options, prompts, ends):
         """The seconds until the first text."""
         started, first = time.perf_counter(), None
         settings = {"model": options.model, "max_tokens": new, "temperature": 0, "logit_bias": ends, "stream": True}
-        async for _ in await client.completions.create(prompt=prompt, **settings):
-            first = first or time.perf_counter() - started
+        # As bytes, since making objects of all clients' chunks would take this process longer than the server takes.
+        create = client.completions.with_streaming_response.create
+        async with create(prompt="", extra_body={"prompt": prompt}, **settings) as response:
+            body = b""
+            async for piece in response.iter_bytes():
+                first, body = first or time.perf_counter() - started, body + piece
+        assert b'"finish_reason": "length"' in body, body[-300:]
         return first
 
     async def in_turn(prompts):
         return [await ask(prompt) for prompt in prompts]
 
-    await asyncio.gather(*(ask(prompt, 16) for prompt in prompts()))
+    def at_once(prompts):
+        return asyncio.gather(*map(ask, prompts))
+
     await ask(prompts()[0], 16)
-    for name, run in {"in turn": in_turn, "at once": lambda all: asyncio.gather(*map(ask, all))}.items():
-        started = time.perf_counter()
-        firsts = await run(prompts())
-        speed = round(options.clients * options.new / (time.perf_counter() - started), 1)
+    for name, run, count in [("in turn", in_turn, 8), *[("at once", at_once, None)] * options.rounds]:
+        asked, started = prompts()[:count], time.perf_counter()
+        firsts = await run(asked)
+        speed = round(len(asked) * options.new / (time.perf_counter() - started), 1)
         waits = {"median": statistics.median(firsts), "most": max(firsts)}
         report(f"clients {name}", tokens_a_second=speed, first_token_s={x: round(y, 2) for x, y in waits.items()})
     sizes = []
@@ -94,6 +101,7 @@ def main(scratch):
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--prompt", type=int, nargs=2, default=(50, 600), help="the fewest and the most tokens")
     parser.add_argument("--new", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=4, help="at once. On a GPU the first captures graphs")
     parser.add_argument("--requests", type=int, default=0)
     parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
     options = parser.parse_args()

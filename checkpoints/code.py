@@ -34,6 +34,7 @@ FAST_PARTS = {
     "MuseSparkOmniConfig": ["FastWindows"],
     "Qwen3OmniConfig": ["FastWindows"],
 }
+FOR_ATTENTION = ["prefer_backend", "FastAttention", "BatchGraphs"]
 PARTS = '''"""The parts that this model runs. Each is imported when it is first asked for."""
 
 from typing import Any
@@ -60,7 +61,7 @@ def _parts(fields: dict[str, Any]) -> list[str]:
         model_type = section.get("model_type")
         if model_type in OWN and (section is fields or model_type != "gemma3_text"):
             parts += [*OWN[model_type], *FAST_PARTS.get(OWN[model_type][0], [])]
-        parts += ["prefer_backend", "FastAttention"] * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
+        parts += FOR_ATTENTION * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
         parts += ["FastDeltaNet"] * ("linear_conv_kernel_dim" in section)
         parts += ["TokenMap", "TokenReader"] * (section.get("reads") == "tokens" or "writes_after_media" in section)
         parts += ["Vote", "through_the_vote"] * bool(section.get("votes"))

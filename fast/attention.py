@@ -52,7 +52,7 @@ class FastAttention(Replacement):
         if not (isinstance(layer, GraphCacheLayer) and self._can_step(x, layer, norms)):
             return self._attend(x, kwargs, rotate), None
         (new, gate), rotary = self._projected(x), kwargs.get("position_embeddings")
-        dense: Any = mask.dense(layer.keys.shape[2], x.device) if isinstance(mask, LazyMask) else mask
+        dense: Any = mask.dense(layer.max_cache_len, x.device) if isinstance(mask, LazyMask) else mask
         specs = [Norm() if y is None else y.norm._replace(weight=getattr(y, "weight", None)) for y in norms]
         gate = None if gate is None else gate.flatten(0, 1)
         mixed = attend([part.flatten(0, 1) for part in new], specs, rotary, layer, dense, self._scale(), gate)

@@ -1,7 +1,6 @@
 """A CUDA graph needs tensors that stay in place. So a cache's attention layers move into slots for a while."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ class Slots:
         self.span = -(-(past - self.origin + wanted) // GRAPH_TOKENS) * GRAPH_TOKENS
         self.shape = self.origin, self.span, [(n, x.keys.shape[:2], x.keys.dtype) for n, x in layers.items()]
         self.layers: dict[int, GraphCacheLayer] = {}
-        self.steps: dict[str, tuple[dict[str, Any], Callable[[], Any] | None]] = {}
+        self.steps: Any = None
         self.in_step = False
 
     def take(self, cache: DynamicCache, mask: Tensor) -> None:
@@ -60,6 +59,8 @@ def _attention(cache: DynamicCache) -> dict[int, DynamicLayer]:
 
 class GraphCacheLayer(StaticLayer):
     """The keys and values that a dynamic layer `kept` from before the origin, followed by the slots."""
+
+    paging: tuple[Any, Any] = None, None  # see `graph_batch.PagedLayer`
 
     def __init__(self, slots: Slots, layer: DynamicLayer) -> None:
         self.slots, self.step, self.is_sliding = weakref.proxy(slots), slots.step, layer.is_sliding

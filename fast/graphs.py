@@ -27,12 +27,12 @@ _capturing = threading.Lock()
 _kept: WeakKeyDictionary[nn.Module, tuple[Any, Slots]] = WeakKeyDictionary()
 
 
-def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+def capture(step: Callable[[], Any], device: torch.device, pool: Any = None) -> Callable[[], Any]:
     """A function that does what `step` does, and returns the same tensors each time."""
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which empties the allocator's cache and leaves its stream current after a failure.
     with _capturing, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             result = step()
         finally:
@@ -43,6 +43,34 @@ def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
         return result
 
     return replay
+
+
+class Steps(dict):
+    """A kind of step runs plainly the first time, which warms up whatever is lazy, and then as a graph.
+
+    Graphs that share a `pool` of memory overwrite each other's results.
+    """
+
+    pool: Any = None
+    has_failed = False
+
+    def __call__(self, run: Callable, inputs: dict[str, Any]) -> Any:
+        kind = repr([(name, x.shape if isinstance(x, Tensor) else _baked(x)) for name, x in inputs.items()])
+        if kind not in self:
+            self[kind] = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}, None
+            return run(self[kind][0])
+        placed, replay = self[kind]
+        for name, value in inputs.items():
+            if isinstance(value, Tensor):
+                placed[name].copy_(value)
+        if replay is None:
+            try:
+                replay = capture(partial(run, placed), inputs["input_ids"].device, self.pool)
+            except RuntimeError as error:
+                warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=2)
+                replay, self.has_failed = partial(run, placed), True
+            self[kind] = placed, replay
+        return replay()
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
@@ -58,7 +86,8 @@ def on_one_gpu(model: nn.Module) -> bool:
     return weights[0].is_cuda and all(x.device == weights[0].device and not hasattr(x, "placements") for x in weights)
 
 
-def _suits(model: PreTrainedModel) -> bool:
+def suits_graphs(model: PreTrainedModel) -> bool:
+    """Whether a step of this model is the same each time, and runs no Python that the user counts on."""
     if model.training or model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
         return False
     backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
@@ -134,7 +163,7 @@ class GraphDecoder:
         alone = not config.is_assistant and not any(getattr(layer, "record_past", False) for layer in cache.layers)
         if not (drafts or alone) or (config.max_length - input_ids.shape[1] < FEWEST and not config.is_assistant):
             return False
-        return not cache.offloading and all(type(layer) in kinds for layer in cache.layers) and _suits(model)
+        return not cache.offloading and all(type(layer) in kinds for layer in cache.layers) and suits_graphs(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -148,7 +177,8 @@ class GraphDecoder:
         if self.slots is not None:
             self.slots.vacate()
             size = sum(2 * layer.keys.nbytes for layer in self.slots.layers.values())
-            if self.state and not self.slots.origin and size <= KEPT_BYTES and len(self.slots.steps) <= KEPT_GRAPHS:
+            small = size <= KEPT_BYTES and len(self.slots.steps) <= KEPT_GRAPHS
+            if self.state and small and not (self.slots.origin or self.slots.steps.has_failed):
                 _kept[self.model] = self.state, self.slots
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
@@ -203,7 +233,7 @@ class GraphDecoder:
             }
         if self.slots is None or self.slots.filled + width > self.slots.span:
             self._make_room(inputs["input_ids"], mask, width)
-        kind, fields = self._step(inputs)
+        kind, fields = self.slots.steps(self._run, inputs)
         self.slots.filled += width
         self.slots.move(tokens - width)
         self.left -= 1
@@ -217,30 +247,11 @@ class GraphDecoder:
             self.slots.vacate()
             self.slots = None  # and with it the graphs' memory
         past, slots = int(self.cache.get_seq_length()), Slots(self.cache, max(width, min(self.left, GRAPH_TOKENS)))
+        slots.steps = Steps()
         state, kept = _kept.pop(self.model, (None, slots))
         slots = kept if self.state and state == self.state and kept.shape == slots.shape else slots
         slots.take(self.cache, ids.new_ones(len(ids), past) if mask is None else mask[:, :past])
         self.slots = slots
-
-    def _step(self, inputs: dict[str, Any]) -> Any:
-        """A kind of step runs plainly the first time, which warms up whatever is lazy, and then as a graph."""
-        kind = repr([(name, x.shape if isinstance(x, Tensor) else _baked(x)) for name, x in inputs.items()])
-        if kind not in self.slots.steps:
-            placed = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-            self.slots.steps[kind] = placed, None
-            return self._run(placed)
-        placed, replay = self.slots.steps[kind]
-        for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                placed[name].copy_(value)
-        if replay is None:
-            try:
-                replay = capture(partial(self._run, placed), self.slots.step.device)
-            except RuntimeError as error:
-                warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=2)
-                replay, self.state = partial(self._run, placed), None
-            self.slots.steps[kind] = placed, replay
-        return replay()
 
     def _run(self, inputs: dict[str, Any]) -> tuple[type, dict[str, Tensor]]:
         self.slots.in_step = True

@@ -36,7 +36,8 @@ def _prepared(heads, real, weight, eps, offset, cos, sin, D: tl.constexpr, ROTAT
 
 @triton.jit(do_not_specialize=["kept", "slots", "mask_stride"])
 def _attend_kernel(
-    Q, K, V, keys, values, mask, step, partial, lse, cos, sin, kept, slots, mask_stride, table_stride, scale,
+    Q, K, V, keys, values, mask, step, partial, lse, cos, sin, places, firsts,
+    kept, slots, mask_stride, table_stride, scale, PLACE_STRIDE: tl.constexpr,
     q_weight, q_eps, q_offset, k_weight, k_eps, k_offset, v_weight, v_eps, v_offset,
     Q_STRIDE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr,
     STEP: tl.constexpr, TOKENS: tl.constexpr, FILLS: tl.constexpr, ATTENDS: tl.constexpr, EARLY: tl.constexpr,
@@ -45,22 +46,28 @@ def _attend_kernel(
     split, row = tl.program_id(0), tl.program_id(2)
     group = (row * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     heads, columns, one = tl.arange(0, ROWS)[:, None], tl.arange(0, D), tl.zeros([1, 1], tl.int32)
-    held = (row // TOKENS * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * slots * D
     await_inputs(EARLY)
-    keys, values, slot = keys + held, values + held, kept + row % TOKENS + tl.load(step).to(tl.int32)
+    slot = kept + row % TOKENS + tl.load(step).to(tl.int32)
+    if places is None:
+        held = (row // TOKENS * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * slots * D
+        first, place = 0, slot * D
+    else:
+        places, held = places + row.to(tl.int64) * slots, tl.program_id(1) * D
+        first, place = tl.load(firsts + row).to(tl.int32), tl.load(places + slot) * PLACE_STRIDE
+    keys, values = keys + held, values + held
     if ROTATED:
         cos, sin = cos + row * table_stride, sin + row * table_stride
     q = _prepared(
         Q + (group * GROUP + heads) * Q_STRIDE, heads < GROUP, q_weight, q_eps, q_offset, cos, sin, D, ROTATED
     )
-    share = tl.cdiv(slot + 1, tl.num_programs(0) * STEP) * STEP
-    if FILLS and slot // share == split:
+    share = tl.cdiv(slot + 1 - first, tl.num_programs(0) * STEP) * STEP
+    if FILLS and (slot - first) // share == split:
         tl.store(
-            keys + slot * D + one + columns,
+            keys + place + one + columns,
             _prepared(K + group * D + one, one == 0, k_weight, k_eps, k_offset, cos, sin, D, ROTATED),
         )
         tl.store(
-            values + slot * D + one + columns,
+            values + place + one + columns,
             _prepared(V + group * D + one, one == 0, v_weight, v_eps, v_offset, cos, sin, D, 0),
         )
     if not ATTENDS:
@@ -70,10 +77,11 @@ def _attend_kernel(
     top = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, D], tl.float32)
-    for start in range(split * share, tl.minimum(split * share + share, slot + 1), STEP):
+    for start in range(first + split * share, tl.minimum(first + split * share + share, slot + 1), STEP):
         at = start + tl.arange(0, STEP)
-        k = tl.load(keys + at[:, None] * D + columns, at[:, None] <= slot, 0.0)
-        v = tl.load(values + at[:, None] * D + columns, at[:, None] <= slot, 0.0)
+        where = at * D if places is None else tl.load(places + at, at <= slot, 0) * PLACE_STRIDE
+        k = tl.load(keys + where[:, None] + columns, at[:, None] <= slot, 0.0)
+        v = tl.load(values + where[:, None] + columns, at[:, None] <= slot, 0.0)
         visible = tl.load(mask + row * mask_stride + at, at <= slot, 0) != 0
         scores = tl.where(visible, tl.dot(q.to(k.dtype), k.T) * scale, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -121,7 +129,7 @@ def attend(
         mask: [B, 1, T, S], true where a slot is visible.
         gate: None, or what goes through a sigmoid to scale the result: [B T, H, d] or [B T, H, 1].
     """
-    (rows, heads, size), (groups, slots) = new[0].shape, layer.keys.shape[1:3]
+    (rows, heads, size), groups, slots = new[0].shape, layer.keys.shape[1], layer.max_cache_len
     step, stages = 32 if size > 128 else 64, 2 if size > 256 else 3
     if card_for(layer.keys) == 8:  # with as little as 99 KiB of shared memory
         step, stages = min(64, 8192 // size), 2
@@ -136,8 +144,8 @@ def attend(
         launch(
             _attend_kernel,
             (splits if attends else 1, groups, rows),
-            *(*new, layer.keys, layer.values, mask, layer.step, partial, lse, cos, sin),
-            *(layer.kept, slots, mask.stride(0), 0 if cos is None else cos.stride(0), scale),
+            *(*new, layer.keys, layer.values, mask, layer.step, partial, lse, cos, sin, *layer.paging),
+            *(layer.kept, slots, mask.stride(0), 0 if cos is None else cos.stride(0), scale, layer.keys.stride(2)),
             *(field for norm in norms for field in norm),
             *(new[0].stride(1), heads // groups, max(16, triton.next_power_of_2(heads // groups)), size, rotated, step),
             *(tokens, fills, attends),

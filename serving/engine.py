@@ -1,6 +1,6 @@
 """Runs the server's jobs: in Transformers' continuous batching when there is a crowd, and otherwise in `generate`.
 
-`generate` is the faster for a few, and the only way for media, a request's own gates, and recurrent models. A job
+`generate` is the faster for one, and the only way for media, a request's own gates, and recurrent models. A job
 moves to the batch at its next token once a crowd has come.
 """
 
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList, PreTrainedModel
-from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from ..base_batching import batching_manager
 from ..base_errors import brief
 from ..utils.console import note
 from ..utils.models import input_device
+from .drawing import DrawingAlone, DrawingInBatch, failing
 from .generator import COLDEST
 from .job import Job, Token, rated
 
@@ -28,50 +28,13 @@ RATED_AT_ONCE = 512
 
 
 class _Limits(NamedTuple):
-    crowd: int  # the fewest jobs that are batched
     step_tokens: int  # new prompts hold up the replies in progress for this many tokens at a time
     cached_tokens: int
     cache_share: float  # of the free memory, if that holds fewer tokens
 
 
-ON_CPU = _Limits(2, 512, 2**15, 0.25)
-# There `generate` replays a graph while the batch launches each kernel anew, so a few jobs are better off in turn.
-ON_GPU = _Limits(8, 8192, 2**20, 0.5)
-
-
-class _Drawing(ContinuousBatchingLogitsProcessorList):
-    """Lets each job of a step draw, and makes its token the one that the greedy batch takes."""
-
-    def __init__(self, jobs: dict[str, Job], cancel: Any) -> None:
-        super().__init__(LogitsProcessorList())
-        self.jobs, self.cancel, self.do_processing = jobs, cancel, True
-
-    def prepare_tensor_args(self, requests_in_batch: list, arg_storage: Tensor) -> Tensor:
-        self.names = [request.state.request_id for request in requests_in_batch if request.has_new_token]
-        return arg_storage
-
-    def __call__(self, input_ids: Tensor, scores: Tensor, logits_processor_args: Tensor) -> Tensor:
-        drawn = []
-        for row, name in enumerate(self.names):
-            if job := self.jobs.get(name):
-                with _failing(job):
-                    drawn.append((row, job, job.draw(scores[row])))
-        ids = torch.stack([id for _, _, id in drawn]).tolist() if drawn else []
-        for (row, job, _), id in zip(drawn, ids, strict=True):
-            job.take(id, scores[row])
-            if job.done:
-                self.cancel(self.names[row])
-        scores[[row for row, _, _ in drawn], ids] = torch.inf
-        return scores
-
-
-@contextmanager
-def _failing(job: Job) -> Iterator[None]:
-    """Whatever goes wrong for one job is its client's news, and stops no other."""
-    try:
-        yield
-    except Exception as error:
-        job.end(error.with_traceback(None))  # which would keep the activations
+ON_CPU = _Limits(512, 2**15, 0.25)
+ON_GPU = _Limits(8192, 2**20, 0.5)
 
 
 def _apart(work: Callable, *arguments: Any) -> None:
@@ -104,7 +67,7 @@ class Engine:
         options.max_batch_tokens = options.max_requests_per_batch = limits.step_tokens
         hints = WorkloadHints(max_generated_length=limits.cached_tokens, num_requests=1)
         manager = batching_manager(self.model, GenerationConfig(), options, hints)
-        manager.logit_processor = _Drawing(self.batched, manager.cancel_request)
+        manager.logit_processor = DrawingInBatch(self.batched, manager.cancel_request)
         manager.warmup()
         self.manager, self.longest = manager, manager.batch_processor.cache.max_single_request_tokens
 
@@ -174,7 +137,7 @@ class Engine:
             job.generator.manual_seed(job.generator.seed() if seed is None else seed % 2**64)
 
     def _should_batch(self, job: Job) -> bool:
-        crowded = self.manager is not None and len(self.jobs) >= self.limits.crowd
+        crowded = self.manager is not None and len(self.jobs) > 1
         return crowded and not job.extras and len(job.ids) + job.room < self.longest
 
     def _joins_batch(self, name: str, job: Job) -> bool:
@@ -191,7 +154,7 @@ class Engine:
 
     @torch.no_grad()
     def _take_turn(self, name: str, job: Job, may_batch: bool = True) -> None:
-        with _failing(job):
+        with failing(job):
             if job.sampling.rates_prompt and not (job.rated_prompt or job.done):
                 self._rate_prompt(job)
             if not job.room:
@@ -208,18 +171,14 @@ class Engine:
             tokens += rated(output.logits[0, : len(following)], following, job.sampling.likeliest or 0)
         job.rated_prompt = tokens
         if job.room:
-            job.take(int(job.draw(output.logits[0, -1])), output.logits[0, -1])
+            job.take(int(job.draw(output.logits[:, -1])), output.logits[0, -1])
 
     def _generate(self, job: Job, may_batch: bool) -> None:
-        def draw(input_ids: Tensor, scores: Tensor) -> Tensor:
-            job.take(id := int(job.draw(scores[0])), scores[0])
-            scores[0, id] = torch.inf
-            return scores
-
         def leaves(input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return input_ids.new_full((1,), job.done or (may_batch and self._should_batch(job)), dtype=torch.bool)
 
         ids = torch.tensor([job.ids], device=self.device)
         extras = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in job.extras.items()}
-        hooks = {"logits_processor": LogitsProcessorList([draw]), "stopping_criteria": [leaves]}
+        hooks = {"logits_processor": LogitsProcessorList([drawing := DrawingAlone(job)]), "stopping_criteria": [leaves]}
         self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=job.room, **extras, **hooks)
+        drawing.take()

@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graph_cache, graphs, sdpa
+from oblivion.fast import graph_batch, graph_cache, graphs, sdpa
 from oblivion.fast.switch import KernelError
 from oblivion.modeling_step3p5 import Drafter
 
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "er
 
 @pytest.fixture
 def captures(monkeypatch):
-    seen, capture = [], graphs.capture if GPU else lambda step, device: step
+    seen, capture = [], graphs.capture if GPU else lambda step, *where: step
     monkeypatch.setattr(graphs, "capture", lambda *args: seen.append(1) or capture(*args))
     monkeypatch.setattr(graphs, "on_one_gpu", lambda model: True)
     return seen
@@ -188,6 +188,44 @@ def test_replacements_decode_like_their_modules(build, rows, kernels, captures, 
         *["delta_step"] * (build is flagship),
         *["project_gated"] * (rows == 1),
     }
+
+
+def alone(model, prompts, new):
+    options = OPTIONS | {"max_new_tokens": new, "disable_compile": True}
+    return [model.generate(torch.tensor([x], device=DEVICE), **options) for x in prompts]
+
+
+def assert_batched(model, prompts, alone, **settings):
+    new = len(alone[0].logits)
+    config = tf.GenerationConfig(max_new_tokens=new, eos_token_id=-1)
+    results = model.generate_batch(prompts, config, tf.ContinuousBatchingConfig(return_logprobs=True, **settings))
+    for got, want in zip(results.values(), alone, strict=True):
+        assert got.generated_tokens == want.sequences[0, -new:].tolist()
+        tiny.close(torch.tensor(got.logprobs), torch.cat(want.logits).log_softmax(-1).amax(-1).cpu(), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", sorted(tiny.MODELS.keys() - {"flagship"}))
+def test_a_batch_replays_its_steps_as_requests_come_and_go(name, captures, monkeypatch):
+    monkeypatch.setattr(graph_batch, "GRAPH_TOKENS", 16)
+    model, ids = tiny.MODELS[name]().to(DEVICE), tiny.ids(1, 30)[0].tolist()
+    model.set_experts_implementation("batched_mm")
+    prompts = [ids[-n:] for n in (30, 1, 12, 2, 13)]
+    assert_batched(model, prompts, alone(model, prompts, 10), page_size=4, num_blocks=20, max_batch_tokens=11)
+    assert len(captures) > 2
+    captures.clear()
+    assert_batched(model, prompts, alone(model, prompts, 3), use_cuda_graph=False)
+    assert not captures
+
+
+@pytest.mark.parametrize("build", [families, tiny.rnj1, tiny.step3p5])
+def test_the_kernel_reads_a_batchs_pages_where_they_lie(build, kernels, captures, monkeypatch):
+    monkeypatch.setattr(graph_batch, "GRAPH_TOKENS", 16)
+    model, ids = build().to(DEVICE), tiny.ids(1, PROMPT)[0].tolist()
+    model.set_experts_implementation("batched_mm")
+    want = alone(model, prompts := [ids, ids[-3:], ids[-30:]], 4)
+    kernels.add("on")
+    assert_batched(model, prompts, want, page_size=4)
+    assert "attend" in kernels
 
 
 @pytest.mark.parametrize("build", [families, tiny.step3p5])

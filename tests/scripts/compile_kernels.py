@@ -9,6 +9,7 @@ from transformers import DynamicCache
 from triton.backends.compiler import GPUTarget
 
 from oblivion.fast import (
+    graph_batch,
     graph_cache,
     kernel_attend,
     kernel_decode,
@@ -63,9 +64,9 @@ with torch.no_grad():
         (cache := DynamicCache()).update(*some(2, 1, 2, 5, size), 0)
         (slots := graph_cache.Slots(cache, 1)).take(cache, torch.ones(1, 5))
         new, norms = [some(1, 32, size), some(1, 2, size), some(1, 2, size)], [kernel_decode.Norm(some(size), 1e-6)] * 3
-        kernel_attend.attend(
-            new, norms, some(2, 1, 1, size).unbind(), cache.layers[0], slots.mask[None, None], 1.0, None
-        )
+        paging = torch.zeros_like(slots.mask, dtype=torch.long), slots.step[None]
+        for layer in (cache.layers[0], graph_batch.PagedLayer(some(2, 5, 2, size).unbind(), paging, slots.step)):
+            kernel_attend.attend(new, norms, some(2, 1, 1, size).unbind(), layer, slots.mask[None, None], 1.0, None)
     sizes = {"num_k_heads": 2, "num_v_heads": 2, "head_k_dim": 128, "head_v_dim": 128, "layer_norm_epsilon": 1e-6}
     parts = {"conv1d": SimpleNamespace(weight=some(768, 1, 4)), "norm": SimpleNamespace(weight=some(128))}
     net = SimpleNamespace(**sizes, **parts, A_log=some(2), dt_bias=some(2), conv_kernel_size=4, conv_dim=768)

@@ -76,7 +76,9 @@ def script(monkeypatch):
 
     def script(text):
         ids = TOKENIZER(text).input_ids
-        monkeypatch.setattr(Job, "draw", lambda job, logits: torch.tensor(ids[len(job.ids) - job.prompt_length]))
+        monkeypatch.setattr(
+            Job, "draw", lambda job, _, *alike: torch.tensor([ids[len(x.ids) - x.prompt_length] for x in (job, *alike)])
+        )
         return len(ids)
 
     return script
@@ -86,7 +88,7 @@ def script(monkeypatch):
 def widths(monkeypatch):
     """How many rows ran together in each call that the batch made."""
     seen, rows = [], base_batching._Rows
-    monkeypatch.setattr(base_batching, "_Rows", lambda spans, slots: seen.append(len(spans)) or rows(spans, slots))
+    monkeypatch.setattr(base_batching, "_Rows", lambda spans, *more: seen.append(len(spans)) or rows(spans, *more))
     return seen
 
 
@@ -104,12 +106,12 @@ def hold(served, monkeypatch):
     def hold(count):
         draw, came = Job.draw, threading.Event()
 
-        def held(job, logits):
+        def held(job, logits, *alike):
             if len(served.engine.jobs) >= count:
                 came.set()
-            elif len(job.ids) == job.prompt_length + 8:
+            elif any(len(x.ids) == x.prompt_length + 8 for x in (job, *alike)):
                 until(lambda: came.is_set() or len(served.engine.jobs) >= count)
-            return draw(job, logits)
+            return draw(job, logits, *alike)
 
         monkeypatch.setattr(Job, "draw", held)
 
@@ -166,7 +168,7 @@ def test_a_recurrent_model_says_why_its_requests_take_turns():
 
 def test_a_full_queue_answers_429_and_clients_that_hang_up_free_their_places(monkeypatch):
     draw = Job.draw
-    monkeypatch.setattr(Job, "draw", lambda job, logits: time.sleep(0.5) or draw(job, logits))
+    monkeypatch.setattr(Job, "draw", lambda *args: time.sleep(0.5) or draw(*args))
     with serving(tiny.attention_only(), places=3) as served:
         options = {"max_tokens": 4000, "logit_bias": {str(TOKENIZER("a").input_ids[0]): 100}}
         streams = [complete(served, stream=True, **options) for _ in range(2)]
