@@ -99,7 +99,7 @@ class BaseGenerationMixin(GenerationMixin):
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, already_cached: int = 0, **kwargs: Any
     ) -> dict[str, Any]:
         """The inputs for one step."""
-        if already_cached and kwargs["is_first_iteration"]:
+        if already_cached and kwargs.get("is_first_iteration"):
             prompt = input_ids if inputs_embeds is None else inputs_embeds
             kwargs["next_sequence_length"] = prompt.shape[1] - already_cached
         return self.step_inputs(input_ids, inputs_embeds=inputs_embeds, **kwargs)
@@ -126,15 +126,15 @@ class BaseGenerationMixin(GenerationMixin):
         with decoder:
             return GenerationMixin._sample(decoder, input_ids, *args, generation_config=generation_config, **kwargs)
 
-    def _assisted_decoding(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(self, input_ids: Tensor, **kwargs: Any) -> Any:
         """Stock would feed a second turn's whole conversation to a cache that holds the first, and has no graphs."""
         past = 0 if kwargs.get("cache") is None else int(kwargs["cache"].get_seq_length())
         kwargs |= {"already_cached": past} if past else {}
         config = kwargs["generation_config"]
         if self.graph_decoder is None or not self.graph_decoder.applies(self, config, input_ids, kwargs, drafts=True):
-            return super()._assisted_decoding(input_ids, *args, **kwargs)
+            return super()._assisted_decoding(input_ids, **kwargs)
         with (decoder := self.graph_decoder(self, kwargs["cache"], config.max_length - input_ids.shape[1])):
-            return GenerationMixin._assisted_decoding(decoder, input_ids, *args, **kwargs)
+            return decoder.decode_with_drafts(input_ids, **kwargs)
 
     def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **kwargs: Any) -> CandidateGenerator:
         """Stock knows only its own draft layers, and would hand our arguments on to an assistant."""

@@ -13,11 +13,11 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTra
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 from transformers.generation.candidate_generator import (
     AssistedCandidateGenerator,
-    CandidateGenerator,
     PromptLookupCandidateGenerator,
 )
 
 from .graph_cache import ATTENTION_LAYERS, GRAPH_TOKENS, Slots
+from .graph_lookup import look_up
 from .switch import BACKEND, fast_paths_on
 
 FEWEST = 8  # new tokens that repay a capture
@@ -108,26 +108,6 @@ def _state_of(model: PreTrainedModel) -> Any:
     return list(map(id, modules)), places, model.config.to_dict(), torch.is_autocast_enabled("cuda")
 
 
-class _Sparing:
-    """Looks up drafts, but pauses for ever longer while none is taken. Checking them costs more than a plain step."""
-
-    def __init__(self, lookup: CandidateGenerator) -> None:
-        self.lookup, self.misses, self.pause = lookup, 0, 0
-        lookup.logits_processor = None  # it would wait for the card at each draft, and the check applies them anyway
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.lookup, name)
-
-    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        self.pause -= 1
-        return (input_ids, None) if self.pause >= 0 else self.lookup.get_candidates(input_ids, **kwargs)
-
-    def update_candidate_strategy(self, input_ids: Tensor, scores: Tensor, num_matches: int) -> None:
-        if self.pause < 0:
-            self.misses = 0 if num_matches else self.misses + 1
-            self.pause = min(32, 3**self.misses // 4)
-
-
 class GraphDecoder:
     """Stands in for the model in Transformers' decoding loops, where it takes the place of a compiled step."""
 
@@ -138,7 +118,7 @@ class GraphDecoder:
         self.has_prompt, self.is_eager = False, False
         recurrent = any(type(layer) is LinearAttentionLayer for layer in cache.layers)
         self.state = None if recurrent or not isinstance(model, nn.Module) else _state_of(model)
-        self.width = 0
+        self.width = self.settled = 0
         self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
 
     @staticmethod
@@ -204,7 +184,16 @@ class GraphDecoder:
         if type(drafter) is AssistedCandidateGenerator:
             stock = drafter._generate_candidates
             drafter._generate_candidates = lambda arguments: stock(arguments | {"custom_generate": self._assist})
-        return _Sparing(drafter) if type(drafter) is PromptLookupCandidateGenerator else drafter
+        if type(drafter) is PromptLookupCandidateGenerator:
+            drafter.logits_processor = (
+                None  # it would wait for the card at each draft, and the check applies them anyway
+            )
+        return drafter
+
+    def decode_with_drafts(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        """In place of `_assisted_decoding`."""
+        looks_up = kwargs["generation_config"].prompt_lookup_num_tokens is not None
+        return (look_up if looks_up else GenerationMixin._assisted_decoding)(self, input_ids, **kwargs)
 
     def _assist(self, model: PreTrainedModel, input_ids: Tensor, **kwargs: Any) -> Any:
         """One round of an assistant model, which gets graphs of its own."""
@@ -213,11 +202,13 @@ class GraphDecoder:
             self.assistant = GraphDecoder(model, kwargs["cache"], self.left)
         return GenerationMixin._sample(self.assistant or model, input_ids, **kwargs)
 
-    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         """After the prompt without the cache, for which a stock model would expand the mask in every step."""
         if self.is_eager or not self.has_prompt:
-            return self.model.prepare_inputs_for_generation(*args, **kwargs)
-        return self.model.prepare_inputs_for_generation(*args, **kwargs | {"cache": None}) | {"cache": self.cache}
+            return self.model.prepare_inputs_for_generation(ids, **kwargs)
+        if kwargs.get("is_first_iteration"):  # of a loop that takes over from another
+            kwargs |= {"is_first_iteration": False, "next_sequence_length": ids.shape[1] - self.settled}
+        return self.model.prepare_inputs_for_generation(ids, **kwargs | {"cache": None}) | {"cache": self.cache}
 
     def __call__(self, **inputs: Any) -> Any:
         if self.is_eager or not self.has_prompt:

@@ -131,6 +131,7 @@ def attend(
     """
     (rows, heads, size), groups, slots = new[0].shape, layer.keys.shape[1], layer.max_cache_len
     step, stages = 32 if size > 128 else 64, 2 if size > 256 else 3
+    stages += 2 * (layer.paging[0] is not None and size <= 128)  # the slots are fetched ahead of their keys
     if card_for(layer.keys) == 8:  # with as little as 99 KiB of shared memory
         step, stages = min(64, 8192 // size), 2
     splits = min(MOST_SPLITS, -(-PROGRAMS // (rows * groups)), -(-slots // step))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -13,7 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graph_batch, graph_cache, graphs, sdpa
+from oblivion.fast import graph_batch, graph_cache, graph_lookup, graphs, sdpa
 from oblivion.fast.switch import KernelError
 from oblivion.modeling_step3p5 import Drafter
 
@@ -123,6 +124,38 @@ def test_drafts_are_checked_in_graphs_and_change_nothing(name, slots, captures, 
         captures.clear(), graphs._kept.clear()
         drafts_and_plain(model, ids, **drafting)
         assert len(captures) >= 1 + ("assistant_model" in drafting)
+
+
+@pytest.mark.parametrize("ending", ["length", "token", "embeddings", "second turn"])
+@pytest.mark.parametrize("name", ["attention_only", "step3p5"])
+def test_lookup_takes_turns_with_plain_decoding(name, ending, captures, monkeypatch):
+    monkeypatch.setattr(graph_lookup, "PLAIN_TOKENS", 5)
+    model, inputs, loops = tiny.MODELS[name]().to(DEVICE), padded(1, 9), []
+    model.set_experts_implementation("batched_mm")
+    options = OPTIONS | {"max_new_tokens": 24, "no_repeat_ngram_size": 1, "output_scores": True}  # so drafts all miss
+    whole = model.generate(**inputs, **options, disable_compile=True).sequences
+    options |= {"eos_token_id": whole[0, -5].item()} if ending == "token" else {}
+    if ending == "embeddings":
+        inputs["inputs_embeds"] = model.get_input_embeddings()(inputs["input_ids"])
+
+    def run(**more):
+        said = []
+        more |= {
+            "streamer": SimpleNamespace(put=lambda x: said.extend(x.flatten().tolist()), end=lambda: said.append(-1))
+        }
+        with torch.no_grad():
+            more |= {"cache": model(inputs["input_ids"][:, :4]).cache} if ending == "second turn" else {}
+        output = model.generate(**inputs, **options, **more)
+        return said, output, model(output.sequences[:, -1:], cache=output.cache).logits
+
+    wanted, want, after = run(disable_compile=True)
+    account = graph_lookup.Account
+    monkeypatch.setattr(graph_lookup, "Account", lambda *args: loops.append(1) or account(*args))
+    said, got, following = run(prompt_lookup_num_tokens=3)
+    assert len(loops) > 2
+    assert (said, got.sequences.tolist()) == (wanted, want.sequences.tolist())
+    tiny.close([got.logits, following], [want.logits, after], TOLERANCE)
+    assert [x.isinf().tolist() for x in got.scores] == [x.isinf().tolist() for x in want.scores]
 
 
 def test_draft_layers_say_in_graphs_what_they_say_without(captures, monkeypatch):

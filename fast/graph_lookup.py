@@ -1,0 +1,61 @@
+"""Prompt lookup that steps aside while its drafts miss.
+
+Transformers' drafting loop waits for the card in every round, which its plain loop does not. So the two take turns.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+ROUND = 0.6  # what a round costs beyond a plain step, in steps
+MOST_CREDIT, PLAIN_TOKENS = 3, 32
+
+
+class Account:
+    """The steps that drafts have saved, less what their rounds have cost. As a stopping criterion, it fires in debt."""
+
+    def __init__(self, length: int, credit: float) -> None:
+        self.length, self.credit = length, credit
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        taken, self.length = input_ids.shape[1] - self.length - 1, input_ids.shape[1]
+        self.credit = min(MOST_CREDIT, self.credit + taken - ROUND)
+        return input_ids.new_full((1,), self.credit < 0, dtype=torch.bool)
+
+
+class _Unending:
+    def __init__(self, streamer: Any) -> None:
+        self.put, self.end = streamer.put, lambda: None
+
+
+def look_up(decoder: Any, ids: Tensor, stopping_criteria: Any, streamer: Any = None, **kwargs: Any) -> Any:
+    """What `_assisted_decoding` returns, from stretches of that loop and of `_sample`."""
+    names = "inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer"
+    drafting, outputs = {name: kwargs.pop(name) for name in names if name in kwargs}, []
+    config = copy.copy(kwargs["generation_config"])
+    config.prefill_chunk_size = None
+    kwargs |= {"generation_config": config, "streamer": streamer and _Unending(streamer)}
+    while not outputs or not stopping_criteria(ids, getattr(outputs[-1], "scores", None)).all():
+        length, decoder.settled = ids.shape[1], ids.shape[1] - 1
+        if len(outputs) % 2:
+            loop, more, end = (
+                GenerationMixin._sample,
+                {},
+                MaxLengthCriteria(min(length + PLAIN_TOKENS, config.max_length)),
+            )
+        else:
+            loop, more, end = GenerationMixin._assisted_decoding, drafting, Account(length, 0 if outputs else 2)
+        outputs.append(
+            loop(decoder, ids, stopping_criteria=StoppingCriteriaList([end, *stopping_criteria]), **more, **kwargs)
+        )
+        ids, state = getattr(outputs[-1], "sequences", outputs[-1]), CausalLMOutputWithPast(cache=decoder.cache)
+        kwargs = decoder._update_model_kwargs_for_generation(state, kwargs, num_new_tokens=ids.shape[1] - length)
+    if streamer is not None:
+        streamer.end()
+    for name in outputs[-1].keys() & {"scores", "logits"} if config.return_dict_in_generate else ():
+        outputs[-1][name] = sum((output[name] for output in outputs), ())
+    return outputs[-1]
