@@ -22,7 +22,7 @@ from .base_config import require
 from .base_parts import find
 
 Span = tuple[int, int, int, int]
-SPARE, SPARE_ON_CPU = 1024, 32  # about as many tokens cost what one more call of the model does
+SPARE, SPARE_ON_CPU = 4096, 32  # about as many tokens cost what one more call of the model does
 KEYS_A_TOKEN = 256  # and about as many keys what a token does
 TABLE_PAGES = 512  # a longer request has its slots listed one by one
 

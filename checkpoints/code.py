@@ -16,7 +16,7 @@ from transformers.utils import CONFIG_NAME
 from ..base_config import with_image_class
 from ..base_families import OWN
 from ..base_parts import HOMES
-from ..fast.switch import FAMILIES
+from ..fast.switch import FAMILIES, WIDE
 from ..utils.files import read_json, write_text
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ FAST_PARTS = {
     "MuseSparkOmniConfig": ["FastWindows"],
     "Qwen3OmniConfig": ["FastWindows"],
 }
-FOR_ATTENTION = ["prefer_backend", "FastAttention", "BatchGraphs"]
+FOR_ATTENTION = ["prefer_backend", "FastAttention", "FastLayer"]
 PARTS = '''"""The parts that this model runs. Each is imported when it is first asked for."""
 
 from typing import Any
@@ -56,12 +56,14 @@ def _sections(fields: Any) -> Iterator[dict[str, Any]]:
 
 def _parts(fields: dict[str, Any]) -> list[str]:
     """The model's own classes are among them, so that Transformers tells two checkpoints apart by all of their code."""
-    parts = ["install_fast_paths", "list_fast_paths", "GraphDecoder"]
+    parts = ["install_fast_paths", "list_fast_paths", "GraphDecoder", "BatchGraphs"]
     for section in _sections(fields):
         model_type = section.get("model_type")
         if model_type in OWN and (section is fields or model_type != "gemma3_text"):
             parts += [*OWN[model_type], *FAST_PARTS.get(OWN[model_type][0], [])]
         parts += FOR_ATTENTION * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
+        is_bare = model_type in (None, "oblivion", "gpt2") and section.get("n_embd", 0) < WIDE  # nothing to replace
+        parts += ["REPLACEMENTS"] * (not is_bare)
         parts += ["FastDeltaNet"] * ("linear_conv_kernel_dim" in section)
         parts += ["TokenMap", "TokenReader"] * (section.get("reads") == "tokens" or "writes_after_media" in section)
         parts += ["Vote", "through_the_vote"] * bool(section.get("votes"))

@@ -1,6 +1,6 @@
 """The replacement for attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,20 +43,34 @@ class FastAttention(Replacement):
 
     @stepping_aside
     def forward(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        x, mask = args[0] if args else kwargs["hidden_states"], kwargs.get("attention_mask")
-        backend, is_lazy = self.config._attn_implementation, isinstance(mask, LazyMask)
-        if len(args) > 1 or not ((backend == BACKEND or (is_lazy and backend == "sdpa")) and takes(x)):
+        x = args[0] if args else kwargs["hidden_states"]
+        if len(args) > 1 or not self._takes(x, kwargs):
             return super().forward(*args, **kwargs)
-        layers = getattr(kwargs.get("cache"), "layers", ())
-        layer, norms = layers[self.layer_idx] if len(layers) > self.layer_idx else None, self._norms()
-        if not (isinstance(layer, GraphCacheLayer) and self._can_step(x, layer, norms)):
+        if not self.can_step(x, kwargs):
             return self._attend(x, kwargs, rotate), None
-        (new, gate), rotary = self._projected(x), kwargs.get("position_embeddings")
-        dense: Any = mask.dense(layer.max_cache_len, x.device) if isinstance(mask, LazyMask) else mask
-        specs = [Norm() if y is None else y.norm._replace(weight=getattr(y, "weight", None)) for y in norms]
+        return apply_linears(self.step(apply_linears(x, *self.linears().values()), kwargs), self.o_proj)[0], None
+
+    def _takes(self: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
+        backend, is_lazy = self.config._attn_implementation, isinstance(kwargs.get("attention_mask"), LazyMask)
+        return (backend == BACKEND or (is_lazy and backend == "sdpa")) and takes(x)
+
+    def can_step(self: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
+        """Whether this is a step of a graph, and the kernel can take it."""
+        layers = getattr(kwargs.get("cache"), "layers", ())
+        if len(layers) <= self.layer_idx or not isinstance(layer := layers[self.layer_idx], GraphCacheLayer):
+            return False
+        known = all(norm is None or (isinstance(norm, FastRMSNorm) and is_bare(norm, x)) for norm in self._norms())
+        fits = layer.keys.dtype == x.dtype and power_of_two(self.head_dim) and self.head_dim >= 16
+        return known and fits and self._takes(x, kwargs)
+
+    def step(self: Any, made: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor:
+        """From what the `linears` have made to what `o_proj` reads."""
+        (new, gate), rotary = self._heads(made), kwargs.get("position_embeddings")
+        layer, mask = kwargs["cache"].layers[self.layer_idx], kwargs.get("attention_mask")
+        dense: Any = mask.dense(layer.max_cache_len, made[0].device) if isinstance(mask, LazyMask) else mask
+        specs = [Norm() if norm is None else norm.spec for norm in self._norms()]
         gate = None if gate is None else gate.flatten(0, 1)
-        mixed = attend([part.flatten(0, 1) for part in new], specs, rotary, layer, dense, self._scale(), gate)
-        return apply_linears(mixed, self.o_proj)[0], None
+        return attend([part.flatten(0, 1) for part in new], specs, rotary, layer, dense, self._scale(), gate)
 
     def _norms(self) -> list[Any]:
         shared = getattr(self, "qk_norm", None)
@@ -65,16 +79,15 @@ class FastAttention(Replacement):
     def _scale(self: Any) -> float:
         return self.scaling * getattr(self, "qk_scale_factor", 1)
 
-    def _can_step(self: Any, x: Tensor, layer: GraphCacheLayer, norms: list[Any]) -> bool:
-        known = all(norm is None or (isinstance(norm, FastRMSNorm) and is_bare(norm, x)) for norm in norms)
-        return known and layer.keys.dtype == x.dtype and power_of_two(self.head_dim) and self.head_dim >= 16
-
-    def _projected(self: Any, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        """Query, key and value as [rows, tokens, heads, size], and what gates the result, if anything."""
+    def linears(self: Any) -> dict[str, Any]:
+        """Those that read the stream."""
         linears = {"q": self.q_proj, "k": self.k_proj, "v": self.v_proj}
         linears["gate"] = getattr(self, "gate_proj", getattr(self, "g_proj", None))
-        linears = {name: linear for name, linear in linears.items() if linear is not None}
-        made = dict(zip(linears, apply_linears(x, *linears.values()), strict=True))
+        return {name: linear for name, linear in linears.items() if linear is not None}
+
+    def _heads(self: Any, projections: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """Query, key and value as [rows, tokens, heads, size], and what gates the result, if anything."""
+        made = dict(zip(self.linears(), projections, strict=True))
         key, value = (made.get(name, made["k"]).unflatten(-1, (-1, self.head_dim)) for name in "kv")
         heads = key.shape[2] * self.num_key_value_groups, -1
         query, gate = made["q"].unflatten(-1, heads), made["gate"].unflatten(-1, heads) if "gate" in made else None
@@ -83,7 +96,7 @@ class FastAttention(Replacement):
         return [query, key, value], gate
 
     def _attend(self: Any, x: Tensor, kwargs: dict[str, Any], rotate: Callable) -> Tensor:
-        new, gate = self._projected(x)
+        new, gate = self._heads(apply_linears(x, *self.linears().values()))
         new = [part if norm is None else norm(part) for norm, part in zip(self._norms(), new, strict=True)]
         if (rotary := kwargs.get("position_embeddings")) is not None:
             cos, sin = (table.expand(*x.shape[:2], -1).flatten(0, 1) for table in rotary)

@@ -4,6 +4,7 @@ Transformers' drafting loop waits for the card in every round, which its plain l
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,23 +36,20 @@ class _Unending:
 def look_up(decoder: Any, ids: Tensor, stopping_criteria: Any, streamer: Any = None, **kwargs: Any) -> Any:
     """What `_assisted_decoding` returns, from stretches of that loop and of `_sample`."""
     names = "inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer"
-    drafting, outputs = {name: kwargs.pop(name) for name in names if name in kwargs}, []
+    drafting = {name: kwargs.pop(name) for name in names if name in kwargs}
+    outputs: list[Any] = []
     config = copy.copy(kwargs["generation_config"])
     config.prefill_chunk_size = None
     kwargs |= {"generation_config": config, "streamer": streamer and _Unending(streamer)}
     while not outputs or not stopping_criteria(ids, getattr(outputs[-1], "scores", None)).all():
         length, decoder.settled = ids.shape[1], ids.shape[1] - 1
         if len(outputs) % 2:
-            loop, more, end = (
-                GenerationMixin._sample,
-                {},
-                MaxLengthCriteria(min(length + PLAIN_TOKENS, config.max_length)),
-            )
+            end = MaxLengthCriteria(min(length + PLAIN_TOKENS, config.max_length))
+            loop = GenerationMixin._sample
         else:
-            loop, more, end = GenerationMixin._assisted_decoding, drafting, Account(length, 0 if outputs else 2)
-        outputs.append(
-            loop(decoder, ids, stopping_criteria=StoppingCriteriaList([end, *stopping_criteria]), **more, **kwargs)
-        )
+            end = Account(length, 0 if outputs else MOST_CREDIT - 1)
+            loop = partial(GenerationMixin._assisted_decoding, **drafting)
+        outputs.append(loop(decoder, ids, stopping_criteria=StoppingCriteriaList([end, *stopping_criteria]), **kwargs))
         ids, state = getattr(outputs[-1], "sequences", outputs[-1]), CausalLMOutputWithPast(cache=decoder.cache)
         kwargs = decoder._update_model_kwargs_for_generation(state, kwargs, num_new_tokens=ids.shape[1] - length)
     if streamer is not None:

@@ -228,10 +228,8 @@ class GraphDecoder:
         self.slots.filled += width
         self.slots.move(tokens - width)
         self.left -= 1
-        return kind(
-            **{name: x if tokens == 1 and name == "logits" else x[:, :tokens].clone() for name, x in fields.items()},
-            cache=self.cache,
-        )
+        is_copied = tokens == 1 and not self.width and len(fields) == 1  # by the plain loop
+        return kind(**{name: x if is_copied else x[:, :tokens].clone() for name, x in fields.items()}, cache=self.cache)
 
     def _make_room(self, ids: Tensor, mask: Tensor | None, width: int) -> None:
         if self.slots is not None:

@@ -1,7 +1,6 @@
 """The one step that gives a model its fast paths. It runs as the model is built, and docs/speed.md describes it."""
 
 from collections import defaultdict
-from contextlib import suppress
 from typing import NamedTuple
 
 from torch import nn
@@ -10,10 +9,8 @@ from transformers import PreTrainedModel
 from ..base_parts import find
 from .switch import BACKEND, card_for, fast_paths_on, may_run_triton, runs_triton
 
-with suppress(ImportError):  # then `may_run_triton` is never true
-    from .modules import REPLACEMENTS
-
-BY_PART = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention"}  # a checkpoint has these only if it needs them
+# A checkpoint has these only if it needs them.
+BY_PART = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
 
 
 class FastPath(NamedTuple):
@@ -37,14 +34,15 @@ def install_fast_paths(model: PreTrainedModel) -> None:
 
 
 def replace_modules(model: nn.Module, whole: frozenset[str] = frozenset()) -> None:
-    """Put a proven replacement in the place of each module that has one. Classes that loaders know by name stay."""
+    """Put a proven replacement in the place of each module that has one. Names that loaders know stay."""
     whole |= frozenset(getattr(model, "_no_split_modules", None) or ())
     for name, module in model.named_children():
         replace_modules(module, whole)
-        if hasattr(module, "is_replacement") or type(module).__name__ in whole:
+        if hasattr(module, "is_replacement"):
             continue
-        kinds = [find(x) for part, x in BY_PART.items() if hasattr(module, part)] or REPLACEMENTS
-        if (kind := next((x for x in kinds if x and x.suits(module)), None)) and (fast := kind.proven(module)):
+        kinds = [find(x) for part, x in BY_PART.items() if hasattr(module, part)] or find("REPLACEMENTS") or ()
+        kinds = [x for x in kinds if x and (x.keeps_name or type(module).__name__ not in whole)]
+        if (kind := next((x for x in kinds if x.suits(module)), None)) and (fast := kind.proven(module)):
             setattr(model, name, fast)
 
 

@@ -9,66 +9,88 @@ from torch import Tensor
 from .kernel_launch import await_inputs, early, launch, tl, triton
 from .kernel_rows import activate
 
-PRODUCT = {"ROWS": 1, "SPAN": 2048, "num_warps": 4}
-WIDE = {"ROWS": 2, "SPAN": 2048, "num_warps": 8}  # for rows of more than 8,192 values
-GATED = {"ROWS": 2, "SPAN": 512, "num_warps": 2}
+# A program's rows, the span of its pieces, how many of those it loads while the kernel before runs, and its warps.
+PRODUCT, GATED, WIDE = [1, 2048, 1, 4], [2, 512, 1, 2], [2, 2048, 1, 8]  # wide rows have more than 8,192 values
+# Where no small kernels lie between the products, other tiles are faster.
+FUSED = {"in": [4, 1024, 1, 4], "out": [2, 1024, 4, 4], "gated": [2, 1024, 3, 4], "down": [1, 1024, 3, 2]}
+
+
+class Norm(NamedTuple):
+    """An RMS norm, times `offset + weight`. Without `eps` there is none."""
+
+    weight: Tensor | None = None
+    eps: float | None = None
+    offset: float = 0.0
+
+
+NO_NORM = Norm()
+
+
+@triton.jit
+def _pieces(matrix, ups, start: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr):
+    columns = start + tl.arange(0, SPAN)
+    at = tl.arange(0, ROWS)[:, None] * WIDTH + columns
+    weights = tl.load(matrix + at, columns < WIDTH, 0, eviction_policy="evict_first")
+    return weights, weights if ups is None else tl.load(ups + at, columns < WIDTH, 0, eviction_policy="evict_first")
 
 
 @triton.jit
 def _product_kernel(
-    x, out, W0, W1, W2, W3, limit, END0: tl.constexpr, END1: tl.constexpr, END2: tl.constexpr,
-    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr,
+    x, out, added, gain, eps, OFFSET: tl.constexpr, W0, W1, W2, W3, limit,
+    END0: tl.constexpr, END1: tl.constexpr, END2: tl.constexpr,
+    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS
-    matrix = W0 + row * WIDTH
+    matrix, up_matrix = W0 + row * WIDTH, None if KIND is None else W1 + row * WIDTH
     if row >= END2:
         matrix = W3 + (row - END2) * WIDTH
     elif row >= END1:
         matrix = W2 + (row - END1) * WIDTH
     elif row >= END0:
         matrix = W1 + (row - END0) * WIDTH
-    rows = tl.arange(0, ROWS)
-    totals, ups = tl.zeros([ROWS, SPAN], tl.float32), tl.zeros([ROWS, SPAN], tl.float32)
-    for start in tl.static_range(0, WIDTH, SPAN):
-        columns = start + tl.arange(0, SPAN)
-        at, inside = rows[:, None] * WIDTH + columns, columns < WIDTH
-        weights = tl.load(matrix + at, inside, 0, eviction_policy="evict_first")
-        if KIND is not None:
-            up_weights = tl.load(W1 + row * WIDTH + at, inside, 0, eviction_policy="evict_first")
-        if start == 0:
-            await_inputs(EARLY)
-        inputs = tl.load(x + columns, inside, 0).to(tl.float32)
+    pieces, rows = (), row + tl.arange(0, ROWS)
+    for start in tl.static_range(0, min(WIDTH, AHEAD * SPAN), SPAN):
+        pieces += (_pieces(matrix, up_matrix, start, WIDTH, ROWS, SPAN),)  # type: ignore[assignment]
+    await_inputs(EARLY)
+    residual = 0.0 if added is None else tl.load(added + rows).to(tl.float32)
+    totals = tl.zeros([ROWS, SPAN], tl.float32)
+    ups, squares = totals, totals
+    for n in tl.static_range((WIDTH + SPAN - 1) // SPAN):
+        weights, up_weights = pieces[n] if n < AHEAD else _pieces(matrix, up_matrix, n * SPAN, WIDTH, ROWS, SPAN)
+        columns = n * SPAN + tl.arange(0, SPAN)[None, :]
+        inputs = tl.load(x + columns, columns < WIDTH, 0).to(tl.float32)
+        squares += inputs * inputs
+        if gain is not None:
+            gains = tl.load(gain + columns, columns < WIDTH, 0).to(tl.float32)
+            inputs *= gains if OFFSET == 0 else gains + OFFSET
         totals += weights.to(tl.float32) * inputs
-        if KIND is not None:
-            ups += up_weights.to(tl.float32) * inputs
-    total = tl.sum(totals, 1)
+        ups += up_weights.to(tl.float32) * inputs
+    scale = 1.0 if eps is None else tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)
+    total = tl.sum(totals, 1) * scale
     if KIND is not None:
         gate, _ = activate(total, KIND)
-        total = tl.where(gate > limit, limit, gate) * tl.clamp(tl.sum(ups, 1), -limit, limit)
-    tl.store(out + row + rows, total)
+        total = tl.where(gate > limit, limit, gate) * tl.clamp(tl.sum(ups, 1) * scale, -limit, limit)
+    tl.store(out + rows, total + residual)
 
 
-def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """One token times up to four matrices. Their heights must be multiples of 8."""
-    heights = [len(weight) for weight in weights]
-    out, ends = x.new_empty(*x.shape[:-1], sum(heights)), [sum(heights[: n + 1]) for n in range(3)]
-    tile = WIDE if x.shape[-1] > 8192 else PRODUCT
-    grid, four = (sum(heights) // tile["ROWS"],), (weights * 4)[:4]
-    launch(_product_kernel, grid, x.contiguous(), out, *four, 0.0, *ends, x.shape[-1], None, **tile, **early(x))
-    return out.split(heights, dim=-1)
-
-
-def project_gated(x: Tensor, gate: Tensor, up: Tensor, kind: str, limit: float) -> Tensor:
-    """`kernel_rows.glu` of one token's two projections."""
-    out, sizes = x.new_empty(*x.shape[:-1], len(gate)), (*[len(gate)] * 3, x.shape[-1], kind)
-    grid, four = (len(gate) // GATED["ROWS"],), (gate, up, up, up)
-    launch(_product_kernel, grid, x.contiguous(), out, *four, limit or math.inf, *sizes, **GATED, **early(x))
+def _product(x: Tensor, height: int, tile: list[int], *arguments: object) -> Tensor:
+    out, grid = x.new_empty(*x.shape[:-1], height), (height // tile[0],)
+    launch(_product_kernel, grid, x.contiguous(), out, *arguments, *tile[:3], num_warps=tile[3], **early(x))
     return out
 
 
-class Norm(NamedTuple):
-    """An RMS norm over each head, times `offset + weight`. Without `eps` there is none."""
+def project(x: Tensor, *weights: Tensor, norm: Norm = NO_NORM, added: Tensor | None = None) -> tuple[Tensor, ...]:
+    """One token, after a norm, times up to four matrices, plus what is `added`. Heights must be multiples of 8."""
+    heights, width = [len(weight) for weight in weights], x.shape[-1]
+    tile = FUSED["in"] if norm.eps else WIDE if width > 8192 else PRODUCT
+    if added is not None:
+        tile, added = FUSED["down" if width > 4096 else "out"], added.contiguous()
+    ends = (sum(heights[: n + 1]) for n in range(3))
+    return _product(x, sum(heights), tile, added, *norm, *(weights * 4)[:4], 0.0, *ends, width, None).split(heights, -1)
 
-    weight: Tensor | None = None
-    eps: float | None = None
-    offset: float = 0.0
+
+def project_gated(x: Tensor, gate: Tensor, up: Tensor, kind: str, limit: float, norm: Norm = NO_NORM) -> Tensor:
+    """`kernel_rows.glu` of one token's two projections, after a norm."""
+    tile, sizes = FUSED["gated"] if norm.eps else GATED, (*[len(gate)] * 3, x.shape[-1])
+    return _product(x, len(gate), tile, None, *norm, gate, up, up, up, limit or math.inf, *sizes, kind)

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from .kernel_decode import Norm, project_gated
 from .kernel_rows import gelu, glu, layer_norm, rms_norm
 from .replacement import Replacement, apply_linears, reads_weights, stream, takes
-from .switch import stepping_aside
-
-WIDE = 1024  # narrower layer norms gain nothing
+from .switch import WIDE, stepping_aside
 
 
 def _alone(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -21,6 +19,11 @@ def _alone(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 class FastRMSNorm(Replacement):
     norm: Norm
+
+    @property
+    def spec(self) -> Norm:
+        """For a kernel that does this norm's work too."""
+        return self.norm._replace(weight=getattr(self, "weight", None))
 
     @staticmethod
     def suits(module: nn.Module) -> bool:

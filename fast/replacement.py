@@ -103,7 +103,7 @@ def stream(width: int = NARROW, largest: float = 100) -> Tensor:
 class Replacement(nn.Module):
     """A subclass says which modules it `suits`, and its `forward` steps in where the kernels apply."""
 
-    is_replacement = True
+    is_replacement, keeps_name = True, False
 
     @staticmethod
     def suits(module: Any) -> bool:
@@ -133,10 +133,10 @@ class Replacement(nn.Module):
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             plain = _stand_in(module)
-            wanted = [(probe, _tried(plain.forward, *probe)) for probe in cls.probes(plain)]
+            wanted = [(probe, tried(plain.forward, *probe)) for probe in cls.probes(plain)]
             for settings in cls.settings(module) if wanted[0][1] is not None else []:
                 fast = cls.wrap(plain, settings)
-                if all(x is None or _agree(_tried(fast.on_twins, *probe), x) for probe, x in wanted):
+                if all(x is None or _agree(tried(fast.on_twins, *probe), x) for probe, x in wanted):
                     return cls.wrap(module, settings)
         return None
 
@@ -148,7 +148,8 @@ class Replacement(nn.Module):
         return _blank, type(self).__bases__, self.__getstate__()
 
 
-def _tried(function: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
+def tried(function: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
+    """The first result, or None if there is an error."""
     try:
         output = function(x, **kwargs)
     except Exception:  # a module that only looks alike fails in any way it likes
@@ -162,8 +163,10 @@ def _agree(got: Tensor | None, want: Tensor) -> bool:
 
 
 @cache
-def _subclass(kind: type, plain: type) -> type:
-    return type(f"Fast{plain.__name__}", (kind, plain), {"__module__": kind.__module__})
+def _subclass(kind: Any, plain: type) -> type:
+    return type(
+        plain.__name__ if kind.keeps_name else f"Fast{plain.__name__}", (kind, plain), {"__module__": kind.__module__}
+    )
 
 
 def _blank(kind: type, plain: type) -> Any:

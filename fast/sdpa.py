@@ -3,20 +3,24 @@
 With a mask, SDPA scores every pair of tokens, however narrow the sliding window.
 """
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ..base_masks import SHORT, LazyMask
 from .masks import FastMask
-from .switch import BACKEND, FAMILIES, fast_paths_on
+from .switch import BACKEND, FAMILIES, fast_paths_on, flash_applies
 
 SCORES = 2**28  # how many a block of `_InBlocks` holds
+UNPLANNED = 2048  # cuDNN plans each new length for 40 ms, which so few keys do not repay
+_choosing = threading.Lock()
 
 
 def kernels_apply(device: torch.device, dtype: torch.dtype) -> bool:
@@ -25,8 +29,21 @@ def kernels_apply(device: torch.device, dtype: torch.dtype) -> bool:
     return torch.device(device).type == "cuda" and half and fast_paths_on()
 
 
+def _is_step(inputs: dict[str, Any]) -> bool:
+    whole = not inputs.get("allow_is_causal_skip", True) and inputs["attention_mask"].shape[1] == inputs["kv_length"]
+    return (
+        whole
+        and isinstance(inputs["kv_offset"], int)
+        and not inputs["kv_offset"]
+        and inputs.get("mask_function") is causal_mask_function
+        and fast_paths_on()
+    )
+
+
 def _mask(**inputs: Any) -> Tensor | LazyMask | None:
     rows, tokens, past, real = (inputs[name] for name in ("batch_size", "q_length", "q_offset", "attention_mask"))
+    if tokens == 1 and real is not None and _is_step(inputs):  # in 3 kernels, where stock takes 14
+        return (real & (torch.arange(real.shape[1], device=real.device) <= past))[:, None, None]
     # Transformers allows the skip only if nothing, such as packing or a picture's block, is laid over the plain rule.
     plain = inputs.get("allow_is_causal_skip", False) and not torch.compiler.is_compiling() and tokens > SHORT
     if not (plain and kernels_apply(inputs["device"], inputs["dtype"])) or (
@@ -81,6 +98,17 @@ class _InBlocks(torch.autograd.Function):
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    with _choosing:  # the setting is the whole process's
+        was_on = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
 def attend_without_mask(
     module: nn.Module,
     query: Tensor,
@@ -102,7 +130,9 @@ def attend_without_mask(
         query, key = (query if scaling == 1 else query * scaling).to(value.dtype), key.to(value.dtype)
         with torch.autocast(query.device.type, enabled=False):
             return _InBlocks.apply(query, key.flatten(0, 1), value.flatten(0, 1)).transpose(1, 2), None
-    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    brief = query.shape[2] > 1 and key.shape[2] <= UNPLANNED and not torch.is_grad_enabled()
+    with _without_cudnn() if brief and not torch.compiler.is_compiling() and flash_applies(query) else nullcontext():
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
 def prefer_backend(config: PreTrainedConfig) -> None:

@@ -21,6 +21,7 @@ FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_omni_moe_text"),
     *("gemma3_text", "gemma4_text", "muse_glimmer_text", "muse_spark_text", "step3p5"),
 )
+WIDE = 1024  # narrower layer norms gain nothing from a kernel
 _GENERATIONS: dict[int, int] = {}
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # not in the builds for Windows
 

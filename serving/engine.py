@@ -34,7 +34,7 @@ class _Limits(NamedTuple):
 
 
 ON_CPU = _Limits(512, 2**15, 0.25)
-ON_GPU = _Limits(8192, 2**20, 0.5)
+ON_GPU = _Limits(16384, 2**20, 0.5)
 
 
 def _apart(work: Callable, *arguments: Any) -> None:

@@ -50,7 +50,7 @@ def test_a_folder_has_flat_imports_and_no_other_models_class(name, saved, tmp_pa
             assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
 
 
-@pytest.mark.parametrize(("family", "lines"), [("gpt2", 3100), ("llama", 4050)])  # only Llama has attention kernels
+@pytest.mark.parametrize(("family", "lines"), [("gpt2", 3100), ("llama", 4400)])  # only Llama has kernels
 def test_a_fusion_of_stock_models_is_small(family, lines, tmp_path):
     config = getattr(tiny, family)()
     (model := tiny.fusion(config, tiny.seam("cut", config, 1, 2, 1))).save_pretrained(tmp_path)

@@ -28,6 +28,7 @@ from oblivion.fast import (
     kernel_decode,
     kernel_delta,
     kernel_rows,
+    layer,
     modules,
     replacement,
 )
@@ -193,8 +194,11 @@ def flagship():
 def kernels(monkeypatch):
     """The names of the kernels that ran. They run in fp32 too."""
     ran = set()
-    for tile in (kernel_decode.PRODUCT, kernel_decode.GATED):
-        monkeypatch.setitem(tile, "ROWS", 8)  # fewer programs to interpret
+    monkeypatch.setattr(kernel_decode, "PRODUCT", [8, 2048, 1, 4])  # fewer programs to interpret
+    monkeypatch.setattr(kernel_decode, "GATED", [8, 512, 1, 2])
+    monkeypatch.setattr(kernel_decode, "FUSED", {name: [8, 16, *x[2:]] for name, x in kernel_decode.FUSED.items()})
+    fused = layer.project_gated
+    monkeypatch.setattr(layer, "project_gated", lambda *args: ran.add("layer") or fused(*args))
     monkeypatch.setattr(replacement, "runs_triton", lambda x: "on" in ran and not KernelError.seen)
     homes = {modules: "project_gated glu rms_norm", attention: "attend rotate", delta_net: "delta_rule delta_step"}
     for home, name in ((home, name) for home, names in homes.items() for name in names.split()):
@@ -204,7 +208,7 @@ def kernels(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("build", "rows"), [(flagship, 1), (flagship, 2), (families, 2), (tiny.rnj1, 2), (tiny.step3p5, 1)]
+    ("build", "rows"), [(flagship, 1), (flagship, 2), (families, 1), (families, 2), (tiny.rnj1, 2), (tiny.step3p5, 1)]
 )
 def test_replacements_decode_like_their_modules(build, rows, kernels, captures, monkeypatch):
     monkeypatch.setattr(graphs, "FEWEST", 2)
@@ -220,6 +224,7 @@ def test_replacements_decode_like_their_modules(build, rows, kernels, captures, 
         "rms_norm",
         *["delta_step"] * (build is flagship),
         *["project_gated"] * (rows == 1),
+        *["layer"] * (rows == 1 and build is families),
     }
 
 
@@ -367,6 +372,29 @@ def test_only_what_computes_the_same_is_replaced():
     assert [type(x).__name__ for x in held[:5]] == [f"Fast{type(x).__name__}" for x in stock]
     assert list(held[5:]) == alike
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class DampedLayer(llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, **kwargs):
+        return super().forward(hidden_states, **kwargs) * 0.999
+
+
+class UnmaskedLayer(llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, attention_mask, **kwargs):
+        return super().forward(hidden_states, **kwargs)
+
+
+class TupleLayer(llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, **kwargs):
+        return (super().forward(hidden_states, **kwargs),)
+
+
+def test_only_a_layer_of_llamas_form_is_replaced_and_it_keeps_its_name():
+    (config := tiny.llama())._attn_implementation_internal = sdpa.BACKEND
+    kinds = llama.LlamaDecoderLayer, DampedLayer, UnmaskedLayer, TupleLayer
+    install.replace_modules(held := torch.nn.Sequential(*(kind(config, 0) for kind in kinds)))
+    assert [isinstance(x, layer.FastLayer) for x in held] == [True, False, False, False]
+    assert [type(x).__name__ for x in held] == [kind.__name__ for kind in kinds]
 
 
 def test_the_flagship_at_its_true_shapes_gets_every_replacement():

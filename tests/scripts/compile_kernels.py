@@ -58,11 +58,15 @@ with torch.no_grad():
     kernel_rows.layer_norm(some(2, 1536), some(1536), some(1536), 1e-6)
     kernel_decode.project(some(1, 19_968), some(8, 19_968))
     kernel_decode.project_gated(some(1, 2560), some(8, 2560), some(8, 2560), "silu", 0)
+    norm = kernel_decode.Norm(some(2560), 1e-6, 1.0)
+    kernel_decode.project(some(1, 2560), some(8, 2560), norm=norm)
+    kernel_decode.project_gated(some(1, 2560), some(8, 2560), some(8, 2560), "silu", 0, norm)
+    kernel_decode.project(some(1, 9728), some(8, 9728), added=some(1, 8))
     kernel_routing.choose(kernel_routing.score_few(some(1, 4096), some(288, 4096)), torch.zeros(288), 8, 3.0)
     kernel_routing.few_experts(some(1, 4096), chosen[:1], weights[:1], *matrices, 7.0)
-    for size in (128, 256, 512):
+    for size, room in [(128, 1), (128, 2**15), (256, 2**15), (512, 1), (512, 2**15)]:  # a long one has a loop
         (cache := DynamicCache()).update(*some(2, 1, 2, 5, size), 0)
-        (slots := graph_cache.Slots(cache, 1)).take(cache, torch.ones(1, 5))
+        (slots := graph_cache.Slots(cache, room)).take(cache, torch.ones(1, 5))
         new, norms = [some(1, 32, size), some(1, 2, size), some(1, 2, size)], [kernel_decode.Norm(some(size), 1e-6)] * 3
         paging = torch.zeros_like(slots.mask, dtype=torch.long), slots.step[None]
         for layer in (cache.layers[0], graph_batch.PagedLayer(some(2, 5, 2, size).unbind(), paging, slots.step)):
