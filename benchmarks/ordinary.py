@@ -72,20 +72,25 @@ def stock():
     report("decode, cut, stock layers", static_compiled_ms=stock_paths(best_ms)(model, cache_implementation="static"))
 
 
-def seconds(model, ids, **options):
+def seconds(model, ids, new=NEW, **options):
     """The best of three calls, with the tokens that each pass of the model gave."""
     rounds = []
     streamer = SimpleNamespace(put=lambda tokens: rounds.append(1), end=lambda: None)
-    call = partial(model.generate, ids, max_new_tokens=NEW, eos_token_id=None, streamer=streamer, **options)
+    call = partial(model.generate, ids, max_new_tokens=new, eos_token_id=None, streamer=streamer, **options)
     return {
         "s": round(min(timed(call)[1] for _ in range(3)), 3),
-        "tokens_a_pass": round(NEW / (len(rounds) / 3 - 1), 2),
+        "tokens_a_pass": round(new / (len(rounds) / 3 - 1), 2),
     }
 
 
 def saying(text):
     """Random weights say nothing in particular, so this makes the model go on with `text`."""
-    return [lambda ids, scores: scores.scatter(1, text[:, ids.shape[1], None], 1e4)]
+
+    class Saying:  # Transformers reads a processor's signature at each call, and a bare function's slowly
+        def __call__(self, ids, scores):
+            return scores.scatter(1, text[:, ids.shape[1], None], 1e4)
+
+    return [Saying()]
 
 
 def lookup():
@@ -132,7 +137,8 @@ def draft_layers():
 
     run = partial(seconds, model, text[:, :512], logits_processor=saying(text))
     with mock.patch.object(Drafter, "get_candidates", guessing):
-        report("draft layers, 80% right", plain=run(), graphs=run(use_mtp=True))
+        for new in (NEW, 500):
+            report(f"draft layers, 80% right, {new} tokens", plain=run(new), graphs=run(new, use_mtp=True))
 
 
 def training():

@@ -12,7 +12,7 @@ from .kernel_rows import activate
 # A program's rows, the span of its pieces, how many of those it loads while the kernel before runs, and its warps.
 PRODUCT, GATED, WIDE = [1, 2048, 1, 4], [2, 512, 1, 2], [2, 2048, 1, 8]  # wide rows have more than 8,192 values
 # Where no small kernels lie between the products, other tiles are faster.
-FUSED = {"in": [4, 1024, 1, 4], "out": [2, 1024, 4, 4], "gated": [2, 1024, 3, 4], "down": [1, 1024, 3, 2]}
+FUSED = {"in": [8, 1024, 1, 4], "out": [4, 1024, 4, 4], "gated": [2, 1024, 3, 4], "down": [1, 1024, 3, 2]}
 
 
 class Norm(NamedTuple):
@@ -66,11 +66,19 @@ def _product_kernel(
             inputs *= gains if OFFSET == 0 else gains + OFFSET
         totals += weights.to(tl.float32) * inputs
         ups += up_weights.to(tl.float32) * inputs
-    scale = 1.0 if eps is None else tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)
-    total = tl.sum(totals, 1) * scale
+    if eps is None:
+        total, up = tl.sum(totals, 1), tl.sum(ups, 1)
+    elif KIND is None:  # as one sum, since each makes the warps wait for each other
+        total, square = tl.sum(tl.join(totals, squares), 1).split()
+    else:
+        sums, square = tl.sum(tl.join(tl.join(totals, ups), tl.join(squares, squares)), 1).split()
+        total, up = sums.split()
+        square, _ = square.split()
+    scale = 1.0 if eps is None else tl.rsqrt(square / WIDTH + eps)
+    total *= scale
     if KIND is not None:
         gate, _ = activate(total, KIND)
-        total = tl.where(gate > limit, limit, gate) * tl.clamp(tl.sum(ups, 1) * scale, -limit, limit)
+        total = tl.where(gate > limit, limit, gate) * tl.clamp(up * scale, -limit, limit)
     tl.store(out + rows, total + residual)
 
 
