@@ -39,19 +39,22 @@ def look_up(decoder: Any, ids: Tensor, stopping_criteria: Any, streamer: Any = N
     drafting = {name: kwargs.pop(name) for name in names if name in kwargs}
     outputs: list[Any] = []
     config = copy.copy(kwargs["generation_config"])
-    config.prefill_chunk_size = None
+    config.prefill_chunk_size, made = None, 0
     kwargs |= {"generation_config": config, "streamer": streamer and _Unending(streamer)}
     while not outputs or not stopping_criteria(ids, getattr(outputs[-1], "scores", None)).all():
         length, decoder.settled = ids.shape[1], ids.shape[1] - 1
         if len(outputs) % 2:
-            end = MaxLengthCriteria(min(length + PLAIN_TOKENS, config.max_length))
+            tokens = PLAIN_TOKENS * (2 if made == 1 else 1)  # longer if not one draft was taken
+            end = MaxLengthCriteria(min(length + tokens, config.max_length))
             loop = GenerationMixin._sample
         else:
             end = Account(length, 0 if outputs else MOST_CREDIT - 1)
             loop = partial(GenerationMixin._assisted_decoding, **drafting)
         outputs.append(loop(decoder, ids, stopping_criteria=StoppingCriteriaList([end, *stopping_criteria]), **kwargs))
         ids, state = getattr(outputs[-1], "sequences", outputs[-1]), CausalLMOutputWithPast(cache=decoder.cache)
-        kwargs = decoder._update_model_kwargs_for_generation(state, kwargs, num_new_tokens=ids.shape[1] - length)
+        kwargs = decoder._update_model_kwargs_for_generation(
+            state, kwargs, num_new_tokens=(made := ids.shape[1] - length)
+        )
     if streamer is not None:
         streamer.end()
     for name in outputs[-1].keys() & {"scores", "logits"} if config.return_dict_in_generate else ():

@@ -130,7 +130,7 @@ def test_drafts_are_checked_in_graphs_and_change_nothing(name, slots, captures, 
 @pytest.mark.parametrize("ending", ["length", "token", "embeddings", "second turn"])
 @pytest.mark.parametrize("name", ["attention_only", "step3p5"])
 def test_lookup_takes_turns_with_plain_decoding(name, ending, captures, monkeypatch):
-    monkeypatch.setattr(graph_lookup, "PLAIN_TOKENS", 5)
+    monkeypatch.setattr(graph_lookup, "PLAIN_TOKENS", 3)
     model, inputs, loops = tiny.MODELS[name]().to(DEVICE), padded(1, 9), []
     model.set_experts_implementation("batched_mm")
     options = OPTIONS | {"max_new_tokens": 24, "no_repeat_ngram_size": 1, "output_scores": True}  # so drafts all miss
