@@ -3,7 +3,7 @@
     python benchmarks/serving.py MODEL --clients 8 --prompt 20 100 --new 64
     python benchmarks/serving.py    # on a GPU: 64 clients of the cut in ordinary.py
 
-The clients ask in turn, and then at once. The same prompts also run as one padded batch in `generate`.
+Up to eight clients ask in turn, and then all at once. The same prompts also run as one padded batch in `generate`.
 With --requests N, that many short ones follow, and the server's memory is read as they go.
 """
 
@@ -101,7 +101,7 @@ def main(scratch):
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--prompt", type=int, nargs=2, default=(50, 600), help="the fewest and the most tokens")
     parser.add_argument("--new", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=4, help="at once. On a GPU the first captures graphs")
+    parser.add_argument("--rounds", type=int, default=4, help="at once. On a GPU the first ones capture graphs")
     parser.add_argument("--requests", type=int, default=0)
     parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
     options = parser.parse_args()
