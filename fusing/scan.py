@@ -30,7 +30,7 @@ from .head_map import solve_head_map
 from .plan import Plan, plan_fusion
 from .recipe import read_recipe
 from .ridge import Ridge, outliers_down
-from .scan_report import Cut, Scan, weigh_choices
+from .scan_report import OVER_BUDGET, Cut, Scan, weigh_choices
 from .scan_vote import mixed_losses, ratios_for
 from .selfcheck import self_check
 from .sensitivity import measure_sensitivity
@@ -208,7 +208,7 @@ def _score(
     losses = {"cut": scores[astuple(cuts[0])[:4]], "vote": vote, "donor": own}
     sizes = {"cut": cuts[0].parameters, "vote": donor.num_parameters()}
     sizes["donor"] = donor.num_parameters() - host.num_parameters()
-    barred = {way: "over the budget" for way, count in sizes.items() if count > (budget or count)}
+    barred = {way: OVER_BUDGET for way, count in sizes.items() if count > (budget or count)}
     barred |= {"vote": "these parents cannot vote"} if tables is None else {}
     barred |= {"donor": "it lacks the host's towers"} if modalities(host.config) - modalities(donor.config) else {}
     return Scan(

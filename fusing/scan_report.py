@@ -18,6 +18,11 @@ ADVICE = {
     "donor": "The donor has something to offer on this data, and the host adds nothing: use the donor in its place.",
     "nothing": "The donor has nothing to offer on this data.",
 }
+OVER_BUDGET = "over the budget"
+TOO_SMALL = (
+    "The donor knows this data, but no cut within the budget shows that untrained. "
+    "Raise the budget, or train the best cut beside `--control no-donor`."
+)
 
 
 @dataclass(frozen=True)
@@ -107,8 +112,9 @@ class Scan:
 
     @property
     def verdict(self) -> str:
-        """The finding in a sentence."""
-        return ADVICE[self.recommendation]
+        """The finding in words."""
+        costly = any(x.barred == OVER_BUDGET and (x.interval or [0])[0] > 0 for x in self.choices.values())
+        return TOO_SMALL if costly and not self.promising else ADVICE[self.recommendation]
 
     @property
     def recipe(self) -> dict[str, Any]:

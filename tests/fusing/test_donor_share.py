@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import oblivion
 from oblivion import InputError
 from oblivion.fusing.ridge import Ridge, outliers_down
+from oblivion.fusing.scan_report import Scan, weigh_choices
 from oblivion.modeling_oblivion import HEAD_MAPS
 from oblivion.oblivion_seam import Seam
 from oblivion.training import train as training
@@ -70,7 +71,8 @@ def test_a_scan_finds_a_donor_that_knows_the_data_and_its_recipe_fuses(parents, 
 
 
 def test_a_scan_says_when_a_donor_has_nothing_to_offer(parents, expert, texts):
-    assert "nothing to offer" in str(oblivion.scan(expert, parents / "qwen", texts, tokens=900))
+    for budget in (None, 25_000):
+        assert "nothing to offer" in str(oblivion.scan(expert, parents / "qwen", texts, tokens=900, budget=budget))
 
 
 def test_a_model_scanned_against_itself_loses_nothing_where_it_was_cut(expert, texts):
@@ -109,6 +111,15 @@ def test_a_budget_shortens_the_blocks(parents, expert, texts):
     assert max(cut.parameters for cut in cuts) <= 10_000
     with pytest.raises(InputError, match="fits the budget"):
         oblivion.scan(parents / "gpt2", expert, texts, budget=100)
+
+
+@pytest.mark.parametrize(
+    ("vote", "cut", "said"), [(1, 3, "Raise the budget"), (3, 3, "nothing to"), (1, 1.5, "cut it in")]
+)
+def test_a_gain_that_only_the_budget_bars_is_not_called_nothing(vote, cut, said):
+    losses = {way: loss + torch.rand(640) for way, loss in {"vote": vote, "donor": 3, "cut": cut}.items()}
+    weighed = weigh_choices(2 + torch.rand(640), losses, dict.fromkeys(losses, 1), {"vote": "over the budget"})
+    assert said in Scan("host", "donor", "name", [], {}, 2, 3, 640, **weighed).verdict
 
 
 def test_one_huge_token_does_not_decide_the_fit():
