@@ -1,6 +1,6 @@
 """Held-out loss against time per token: cuts of three sizes, a vote, LoRA, and each parent. Draws docs/frontier.svg.
 
-    python benchmarks/donor_share.py FOLDER --speeches DIR --tokens 40000
+    python benchmarks/donor_share.py FOLDER --speeches DIR --tokens 40000 host fusion lora
     python benchmarks/frontier.py FOLDER
 
 The first gives the host, LoRA and the cut of recipes/demo.yaml. The other cuts are those that `scan --budget` picks,
@@ -55,7 +55,8 @@ def draw(points):
     parts += [f'<text x="{place(ms, low)[0] - 6}" y="362">{ms}</text>' for ms in range(0, int(slowest), 10)]
     for name, point in points.items():
         (x, y), colour = place(*point), "#ea580c" if name.startswith("cut") else "#2563eb"
-        parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}"/><text x="{x + 9}" y="{y + 4}">{name}</text>')
+        label = name.partition(" after")[0]
+        parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}"/><text x="{x + 9}" y="{y + 4}">{label}</text>')
     (ROOT / "docs/frontier.svg").write_text(svg(740, 380, parts))
 
 
