@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -100,7 +101,8 @@ class _PagedModel:
         sizes |= {"hidden_size": width, "vocab_size": model.config.get_text_config().vocab_size}
         vars(self).update(model=model, shapes=shapes, config=PreTrainedConfig(**sizes, eos_token_id=None))
         graphs = find("BatchGraphs") if replays else None
-        vars(self).update(page_size=page_size, graphs=graphs(model) if graphs and graphs.applies(model) else None)
+        vars(self).update(page_size=page_size, graph_class=graphs if graphs and graphs.applies(model) else None)
+        vars(self).update(views=WeakKeyDictionary())  # by cache, so that they do not keep its memory
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -111,19 +113,22 @@ class _PagedModel:
     def eval(self) -> "_PagedModel":
         return self
 
-    def _columns(self, pool: tuple[Tensor, Tensor]) -> list[list[Tensor]]:
+    def _views(self, cache: PagedAttentionCache) -> tuple[list[list[Tensor]], Any]:
+        """Each layer's columns of the pages, and the graphs that read them. A pause may have moved the pages."""
+        pool = cache.layer_to_allocator[0].get_cache_for_block_table(0)
+        if cache in self.views and self.views[cache][0] == pool[0].data_ptr():
+            return self.views[cache][1]
         sides, columns = [x.flatten(0, 2) for x in pool], []
         for pair in self.shapes:
             columns.append([x[:, : y.numel()].unflatten(1, y) for x, y in zip(sides, pair, strict=False)])
             sides = [x[:, y.numel() :] for x, y in zip(sides, pair, strict=False)] or sides
-        return columns
+        self.views[cache] = pool[0].data_ptr(), (columns, self.graph_class and self.graph_class(self.model, columns))
+        return self.views[cache][1]
 
     def __call__(self, input_ids: Tensor, position_ids: Tensor, cache: Any, **step: Any) -> CausalLMOutput:
         if not isinstance(cache, PagedAttentionCache):  # it only wants to see the shape of the keys
             keys = torch.empty(1, 1, input_ids.shape[1], self.config.head_dim, dtype=self.dtype)
             return CausalLMOutput(logits=cache.update(keys, keys, 0, step)[0])
-        if vars(self).get("pool") is not (pool := cache.layer_to_allocator[0].get_cache_for_block_table(0)):
-            vars(self).update(pool=pool, columns=self._columns(pool))
         ends, key_ends = step["cu_seq_lens_q"].tolist(), step["cu_seq_lens_k"]["full_attention"].tolist()
         spans = [x for x in zip(ends, ends[1:], key_ends, key_ends[1:], strict=False) if x[1] > x[0]]
         slots = step["read_index" if len(step["read_index"][0]) else "write_index"][0]
@@ -134,20 +139,21 @@ class _PagedModel:
         logits, kept = [], step["logits_to_keep"].tolist()
         rows: dict[int, int] = {}
         for group in _groups(spans, SPARE_ON_CPU if slots.is_cpu else SPARE):
-            logits.append(self._run(group, slots, input_ids[0], position_ids[0]))
+            logits.append(self._run(group, slots, input_ids[0], position_ids[0], self._views(cache)))
             rows |= {span[1] - 1: len(rows) + n for n, span in enumerate(group)}
         # The indices are padded, for requests that are still reading their prompts.
         wanted = torch.tensor([rows.get(n, 0) for n in kept]).to(logits[0].device, non_blocking=True)
         return CausalLMOutput(logits=torch.cat(logits)[None, wanted])
 
-    def _run(self, spans: list[Span], slots: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
-        replays = self.graphs is not None and all(x[1] - x[0] == 1 for x in spans)
-        padded, keys = self.graphs.padded(spans) if replays else (spans, 0)
+    def _run(self, spans: list[Span], slots: Tensor, ids: Tensor, positions: Tensor, views: tuple) -> Tensor:
+        columns, graphs = views
+        replays = graphs is not None and all(x[1] - x[0] == 1 for x in spans)
+        padded, keys = graphs.padded(spans) if replays else (spans, 0)
         rows = _Rows(padded, slots, keys)
         inputs = {"input_ids": ids[rows.new].long(), "position_ids": positions[rows.new].long()}
         if replays:
-            return self.graphs(self.columns, **inputs, attention_mask=rows.mask, slots=rows.slots)[: len(spans)].clone()
-        (view := Cache(layers=[_PagedLayer(rows, x) if x else DummyLayer() for x in self.columns])).is_private = True
+            return graphs(**inputs, attention_mask=rows.mask, slots=rows.slots)[: len(spans)].clone()
+        (view := Cache(layers=[_PagedLayer(rows, x) if x else DummyLayer() for x in columns])).is_private = True
         return self.model(**inputs, attention_mask=rows.mask.long(), cache=view, logits_to_keep=1).logits[:, -1]
 
 

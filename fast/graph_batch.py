@@ -37,11 +37,11 @@ class PagedLayer(GraphCacheLayer):
 
 
 class BatchGraphs:
-    """One graph for each power of two of rows and of keys, captured when it is first needed."""
+    """One graph for each power of two of rows and of keys, captured on demand. `columns` are the pages."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.steps = model, Steps()
-        self.columns: Any = None
+    def __init__(self, model: PreTrainedModel, columns: list[list[Tensor]]) -> None:
+        self.run, self.steps = partial(_run, model, columns), Steps()
+        self.steps.pool = torch.cuda.graph_pool_handle() if model.device.type == "cuda" else None
 
     @staticmethod
     def applies(model: PreTrainedModel) -> bool:
@@ -54,12 +54,9 @@ class BatchGraphs:
         rows, keys = (1 << (n - 1).bit_length() for n in (len(spans), spans[0][3] - spans[0][2]))
         return spans + spans[-1:] * (rows - len(spans)), max(keys, GRAPH_TOKENS)
 
-    def __call__(self, columns: list[list[Tensor]], **inputs: Tensor) -> Tensor:
-        """The rows' logits, which the next call overwrites. `columns` are each layer's pages."""
-        if columns is not self.columns:
-            self.columns, self.steps = columns, Steps()
-            self.steps.pool = torch.cuda.graph_pool_handle() if self.model.device.type == "cuda" else None
-        return self.steps(partial(_run, self.model, columns), inputs)
+    def __call__(self, **inputs: Tensor) -> Tensor:
+        """The rows' logits, which the next call overwrites."""
+        return self.steps(self.run, inputs)
 
 
 def _run(model: PreTrainedModel, columns: list[list[Tensor]], inputs: dict[str, Tensor]) -> Tensor:

@@ -185,9 +185,7 @@ class GraphDecoder:
             stock = drafter._generate_candidates
             drafter._generate_candidates = lambda arguments: stock(arguments | {"custom_generate": self._assist})
         if type(drafter) is PromptLookupCandidateGenerator:
-            drafter.logits_processor = (
-                None  # it would wait for the card at each draft, and the check applies them anyway
-            )
+            drafter.logits_processor = None  # it would wait for the card at each draft, and the check applies them
         return drafter
 
     def decode_with_drafts(self, input_ids: Tensor, **kwargs: Any) -> Any:

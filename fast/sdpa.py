@@ -30,14 +30,11 @@ def kernels_apply(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _is_step(inputs: dict[str, Any]) -> bool:
-    whole = not inputs.get("allow_is_causal_skip", True) and inputs["attention_mask"].shape[1] == inputs["kv_length"]
-    return (
-        whole
-        and isinstance(inputs["kv_offset"], int)
-        and not inputs["kv_offset"]
-        and inputs.get("mask_function") is causal_mask_function
-        and fast_paths_on()
-    )
+    """Whether the plain causal rule is asked for, over a cache of fixed size that has dropped nothing."""
+    if inputs.get("allow_is_causal_skip", True) or inputs.get("mask_function") is not causal_mask_function:
+        return False
+    whole = isinstance(inputs["kv_offset"], int) and not inputs["kv_offset"]
+    return whole and inputs["attention_mask"].shape[1] == inputs["kv_length"] and fast_paths_on()
 
 
 def _mask(**inputs: Any) -> Tensor | LazyMask | None:

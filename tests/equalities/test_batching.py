@@ -1,5 +1,8 @@
 """Continuous batching gives each request what `generate` gives it alone."""
 
+import gc
+import weakref
+
 import pytest
 import tiny
 import torch
@@ -54,6 +57,19 @@ def test_a_closed_seam_and_layers_that_share_keys_take_no_pages():
 def test_a_recurrent_model_says_why_it_cannot_be_batched():
     with pytest.raises(ValueError, match=r"recurrent.*Use `generate`"):
         tiny.flagship().generate_batch(prompts(), max_new_tokens=2)
+
+
+def test_a_manager_that_has_stopped_holds_no_pages():
+    options = ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=32)
+    (manager := tiny.rnj1().init_continuous_batching(GenerationConfig(eos_token_id=-1), options)).start()
+    manager.add_request([1, 2, 3], max_new_tokens=3)
+    assert len(manager.get_result(timeout=60).generated_tokens) == 3
+    (views,) = manager.model.views.values()
+    pages = weakref.ref(views[1][0][0][0])
+    del views
+    manager.stop()
+    gc.collect()
+    assert pages() is None
 
 
 def test_a_persistent_manager_is_kept_and_several_samples_differ():
