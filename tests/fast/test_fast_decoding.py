@@ -266,6 +266,22 @@ def test_the_kernel_reads_a_batchs_pages_where_they_lie(build, kernels, captures
     assert "attend" in kernels
 
 
+@pytest.mark.parametrize("programs", [1, 8])
+def test_a_program_loops_over_a_share_of_several_tiles(programs, kernels, captures, monkeypatch):
+    """As for long prompts and large batches, in a cache's slots and in a batch's pages."""
+    monkeypatch.setattr(kernel_attend, "PROGRAMS", programs)
+    monkeypatch.setattr(graphs, "FEWEST", 2)
+    model, ids = tiny.fusion(tiny.llama(head_dim=16)).to(DEVICE), tiny.ids(1, 300)[0].tolist()
+    inputs = padded(2, 300) | OPTIONS | {"max_new_tokens": 3}
+    want, singly = model.generate(**inputs, disable_compile=True), alone(model, prompts := [ids, ids[-70:]], 3)
+    kernels.add("on")
+    tiny.close(model.generate(**inputs).logits, want.logits, TOLERANCE)
+    assert "attend" in kernels
+    kernels.remove("attend")
+    assert_batched(model, prompts, singly, page_size=4)
+    assert "attend" in kernels
+
+
 @pytest.mark.parametrize("build", [families, tiny.step3p5])
 def test_the_kernels_check_several_drafts_in_a_step(build, kernels, captures):
     model, ids = build().to(DEVICE), tiny.ids(1, 9).to(DEVICE)
