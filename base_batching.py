@@ -136,10 +136,10 @@ class _PagedModel:
             pages = step["block_table"][0, :, : -(-max(d - c for _, _, c, d in spans) // self.page_size), None]
             slots = (pages.long() * self.page_size + torch.arange(self.page_size, device=pages.device)).flatten()
             spans = [(a, b, start := a * pages.shape[1] * self.page_size, start + d - c) for a, b, c, d in spans]
-        logits, kept = [], step["logits_to_keep"].tolist()
+        logits, kept, views = [], step["logits_to_keep"].tolist(), self._views(cache)
         rows: dict[int, int] = {}
         for group in _groups(spans, SPARE_ON_CPU if slots.is_cpu else SPARE):
-            logits.append(self._run(group, slots, input_ids[0], position_ids[0], self._views(cache)))
+            logits.append(self._run(group, slots, input_ids[0], position_ids[0], views))
             rows |= {span[1] - 1: len(rows) + n for n, span in enumerate(group)}
         # The indices are padded, for requests that are still reading their prompts.
         wanted = torch.tensor([rows.get(n, 0) for n in kept]).to(logits[0].device, non_blocking=True)

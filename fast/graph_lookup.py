@@ -52,9 +52,8 @@ def look_up(decoder: Any, ids: Tensor, stopping_criteria: Any, streamer: Any = N
             loop = partial(GenerationMixin._assisted_decoding, **drafting)
         outputs.append(loop(decoder, ids, stopping_criteria=StoppingCriteriaList([end, *stopping_criteria]), **kwargs))
         ids, state = getattr(outputs[-1], "sequences", outputs[-1]), CausalLMOutputWithPast(cache=decoder.cache)
-        kwargs = decoder._update_model_kwargs_for_generation(
-            state, kwargs, num_new_tokens=(made := ids.shape[1] - length)
-        )
+        made = ids.shape[1] - length
+        kwargs = decoder._update_model_kwargs_for_generation(state, kwargs, num_new_tokens=made)
     if streamer is not None:
         streamer.end()
     for name in outputs[-1].keys() & {"scores", "logits"} if config.return_dict_in_generate else ():
