@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,14 @@ WHOLE: Any = None  # a layer that is not named
 # Format 1 lacks these fields. A seam that leaves them so is saved without them.
 SINCE_FORMAT_2 = {"reads": "stream", "votes": False, "stitch_width": 0, "learned_gate": False}
 SINCE_FORMAT_2 |= {"head": None, "known_tokens": 0, "opening": None, "writes_after_media": True}
+
+
+class SeamKind(StrEnum):
+    """How a donor joins the host."""
+
+    CUT = "cut"  # some of the donor's layers read the host's residual stream, and add to it
+    VOTE = "vote"  # the whole donor reads the tokens, and its prediction is mixed into the host's
+    WRITER = "writer"  # the whole donor reads the tokens, and adds to the host's residual stream. It may also vote
 
 
 @dataclass(kw_only=True)
@@ -92,6 +101,18 @@ class SeamConfig:
         """The seam as it stands in config.json."""
         fields = {name: x for name, x in vars(self).items() if (name, x) not in SINCE_FORMAT_2.items()}
         return fields | {"donor_config": self.donor_config.to_dict()} | ({"votes": self.votes} if self.is_whole else {})
+
+    @property
+    def kind(self) -> SeamKind:
+        """Which kind of seam this is."""
+        if self.reads == "stream":
+            return SeamKind.CUT
+        return SeamKind.VOTE if self.after_layer is None else SeamKind.WRITER
+
+    @property
+    def writes(self) -> bool:
+        """Whether the seam adds to the host's residual stream, as a cut and a writer do."""
+        return self.kind is not SeamKind.VOTE
 
     @property
     def watches_tokens(self) -> bool:
