@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .configuration_qwen3_omni import Qwen3OmniConfig
     from .configuration_rnj1 import Rnj1Config
     from .configuration_step3p5 import Step3p5Config
+    from .evaluating.evaluation import eval
     from .fusing.attach import attach
     from .fusing.extract import extract
     from .fusing.fuse import fuse
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from .serving.serve import serve
     from .serving.terminal import chat, generate
     from .training.balancing import BalanceExperts, plan_placement
-    from .training.evaluation import eval
     from .training.place import place
     from .training.train import train
     from .training.trainable import freeze_pretrained
@@ -68,7 +68,7 @@ _MODULES = {
     "attach": "fusing.attach",
     "card": "publishing.card",
     "chat": "serving.terminal",
-    "eval": "training.evaluation",
+    "eval": "evaluating.evaluation",
     "extract": "fusing.extract",
     "freeze_pretrained": "training.trainable",
     "fuse": "fusing.fuse",

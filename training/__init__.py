@@ -1,1 +1,1 @@
-"""Training a model, scoring it, and balancing its experts."""
+"""Training a model, and balancing the load on its experts."""

@@ -5,10 +5,10 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.loading import uses_bfloat16
 from ..data.documents import Documents
+from ..evaluating.scoring import parts_of, score
 from ..utils.console import note
 from ..utils.models import input_device
 from .schedule import HELD_OUT_SHARE, Schedule
-from .scoring import parts_of, score
 from .settings import Settings
 
 

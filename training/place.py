@@ -18,11 +18,11 @@ from ..checkpoints.source import Source
 from ..checkpoints.writer import ShardWriter, finish_copy
 from ..data.documents import Documents
 from ..data.rows import RowMaker
+from ..evaluating.scoring import parts_of
 from ..utils.console import note, progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
 from ..utils.models import on_device_of
 from .balancing import plan_placement
-from .scoring import parts_of
 
 
 def place(

@@ -1,0 +1,1 @@
+"""Scoring a model on held-out data, and comparing a fusion with its parents."""
