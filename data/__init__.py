@@ -1,1 +1,1 @@
-"""Reading data, and cutting it into rows of tokens."""
+"""Reads a user's data and turns it into tokens: files and data sets -> records -> documents -> rows of tokens."""

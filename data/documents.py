@@ -1,109 +1,185 @@
-"""All the documents of some data. They are checked once, and then kept on disk, so that memory stays flat."""
+"""All the documents of some data, for every command that takes `--data`. A document is a text or a conversation.
+
+The data is read and checked once, and kept in a temporary file, so that memory stays flat. It is then read back a
+window at a time. A window is a group of documents that fits in memory.
+"""
 
 import hashlib
 import json
+import os
 import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from ..base_errors import InputError
 from ..base_private import name_some
-from ..utils.console import note, size
-from .files import PIECE
-from .forms import Document, RowReader
-from .sources import sources_of
+from ..utils.console import format_bytes, note
+from .files import PIECE_CHARACTERS, Record
+from .forms import Document, RecordReader
+from .sources import find_sources
 
-SMALL = 2**23  # bytes of data that are handled all at once
-WINDOW = 2**21  # and of larger data, at a time
+SMALL_DATA_BYTES = 2**23  # data up to this size is one window
+WINDOW_BYTES = 2**21  # the size of a window of larger data
+MAX_UNREAD_COLUMNS = 99  # no more names are collected, in case each record has columns of its own
+
+
+@dataclass
+class _Tally:
+    """What the note to the user says besides the number of documents."""
+
+    sources: int = 0
+    blank_records: int = 0
+    unread_columns: set[str] = field(default_factory=set)
 
 
 class Documents:
-    """Reads `data`, and says what it read and what it skipped.
+    """Reads `data`, and tells the user what it read and what it skipped.
+
+    Args:
+        data: A path or Hub id, an object from `datasets`, a list of dicts, or a list of any of these.
+        column: The column to read, if it is not one of the usual ones.
+        held_out: Whether the data is for scoring, and so is read from its test split if it has one.
 
     Attributes:
-        digest: A hash of the documents, which their names and formats do not change.
+        name: What to call the data in messages.
+        count: The number of documents. The pieces of a long text count as one.
+        has_media: Whether any document holds pictures, video or sound.
+        digest: A hash of the documents, which the names and formats of their files do not change. An unfinished
+            training run knows its data by this, so it must stay the same from release to release.
     """
 
-    def __init__(self, data: Any, column: str | None = None, *, held_out: bool = False) -> None:
-        self.spool, self.bounds, self.hash = tempfile.TemporaryFile(), array("q", [0]), hashlib.sha256()  # noqa: SIM115
-        weakref.finalize(self, self.spool.close)
-        self.count, self.has_media = 0, False
-        blank, files, unread = 0, 0, set[str]()
-        self.name = _name(data)
-        for folder, rows in sources_of(data, column, held_out):
-            files += 1
-            for where, row in rows:
-                if isinstance(row, Document) and column is not None:
-                    raise InputError(f"{where} is plain text, and has no column {column!r}.")
-                reader = None if isinstance(row, Document) else RowReader(row, where, folder)
-                document = reader.document(column) if reader else row if row.text.strip() else None
-                unread |= (
-                    {str(name) for name, x in reader.left.items() if x != ""} if reader and len(unread) < 99 else set()
-                )
+    def __init__(self, data: object, column: str | None = None, *, held_out: bool = False) -> None:
+        self.name = _display_name(data)
+        self.count = 0
+        self.has_media = False
+        # The file has an entry for each document or piece of one: its JSON, a NUL byte, and where it came from.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])  # entry i lies between offsets i and i + 1
+        self._hash = hashlib.sha256()
+
+        tally = _Tally()
+        for source in find_sources(data, column, held_out):
+            tally.sources += 1
+            for record in source.records:
+                document = _read_record(record, column, source.media_folder, tally)
                 if document is None:
-                    blank += 1
+                    tally.blank_records += 1
                 else:
-                    self._add(document, where)
+                    self._add(document, record.where)
         if not self.count:
             raise InputError(f"{self.name} holds no text.")
-        skipped = f" Skipped {blank:,} blank." * bool(blank) + f" Columns not read: {name_some(unread)}." * bool(unread)
-        within = f"{files:,} files of " * (files > 1)
-        note(f"Read {self.count:,} documents ({size(self.bounds[-1])}) from {within}{self.name}.{skipped}")
-        self.digest = self.hash.hexdigest()
-
-    def _add(self, document: Document, where: str) -> None:
-        starts = range(0, len(document.text), 2 * PIECE) if document.text and not document.prompt else [0]
-        for start in starts:
-            fields = vars(document) | {"number": self.count, "where": None}
-            if len(starts) > 1:
-                fields |= {"text": document.text[start : start + 2 * PIECE], "unfinished": start != starts[-1]}
-            try:
-                line = json.dumps({key: x for key, x in fields.items() if x}, ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{where} holds half of a surrogate pair, which is not a character.") from None
-            except TypeError as error:
-                raise InputError(f"{where} holds something that a chat template cannot take: {error}.") from None
-            self.hash.update(line)
-            place = where.encode(errors="replace") if document.messages else b""  # only a conversation can fail later
-            self.bounds.append(self.bounds[-1] + self.spool.write(line + b"\0" + place))
-        self.count += not document.unfinished
-        self.has_media |= document.has_media
-
-    def _read(self, index: int) -> Document:
-        self.spool.seek(self.bounds[index])
-        line, _, where = self.spool.read(self.bounds[index + 1] - self.bounds[index]).partition(b"\0")
-        return Document(**json.loads(line), where=where.decode())
-
-    def windows(self, shuffled: bool = False) -> list[np.ndarray]:
-        """The documents' places, in groups that fit in memory. Small data is one group, in the order of its files."""
-        sizes = np.diff(self.bounds)
-        if self.bounds[-1] <= SMALL:
-            return [np.arange(len(sizes))]
-        order = np.random.default_rng(0).permutation(len(sizes)) if shuffled else np.arange(len(sizes))
-        starts = (sizes[order].cumsum() - sizes[order]) // WINDOW
-        return np.split(order, np.flatnonzero(np.diff(starts)) + 1)
-
-    def read(self, window: np.ndarray) -> list[Document]:
-        """The documents of one group."""
-        return [self._read(index) for index in np.sort(window)]
-
-    def share(self, window: np.ndarray) -> float:
-        """How much of all the data one group holds."""
-        return sum(self.bounds[index + 1] - self.bounds[index] for index in window) / self.bounds[-1]
-
-    def sample(self) -> list[Document]:
-        """Documents from all over the data: all, if it is small."""
-        return self.read(self.windows(shuffled=True)[0])
+        self.digest = self._hash.hexdigest()
+        note(self._summary(tally))
 
     def __iter__(self) -> Iterator[Document]:
-        return map(self._read, range(len(self.bounds) - 1))
+        return map(self._read_entry, range(len(self._offsets) - 1))
+
+    def windows(self, shuffled: bool = False) -> list[np.ndarray]:
+        """Divide the data into windows, each an array of indices for `read`. Small data is one, and is not shuffled."""
+        sizes = np.diff(self._offsets)
+        order = np.arange(len(sizes))
+        if self._total_bytes <= SMALL_DATA_BYTES:
+            return [order]
+        if shuffled:
+            order = np.random.default_rng(0).permutation(len(sizes))
+        bytes_before = sizes[order].cumsum() - sizes[order]
+        window_numbers = bytes_before // WINDOW_BYTES
+        window_starts = np.flatnonzero(np.diff(window_numbers)) + 1
+        return np.split(order, window_starts)
+
+    def read(self, window: np.ndarray) -> list[Document]:
+        """The documents of one window, in the order of their files."""
+        return [self._read_entry(index) for index in np.sort(window)]
+
+    def share(self, window: np.ndarray) -> float:
+        """The fraction of the data's bytes that one window holds."""
+        return sum(self._entry_bytes(index) for index in window) / self._total_bytes
+
+    def sample(self) -> list[Document]:
+        """One window of documents from all over the data. If the data is small, that is all of it."""
+        return self.read(self.windows(shuffled=True)[0])
+
+    @property
+    def _total_bytes(self) -> int:
+        return self._offsets[-1]
+
+    def _entry_bytes(self, index: int) -> int:
+        return self._offsets[index + 1] - self._offsets[index]
+
+    def _add(self, document: Document, where: str) -> None:
+        # Only a conversation can fail later, in a chat template, so only its place is worth keeping.
+        place = where.encode(errors="replace") if document.messages else b""
+        document.number = self.count
+        for piece in _split_long_text(document):
+            serialized = _serialize(piece, where)
+            self._hash.update(serialized)
+            written = self._file.write(serialized + b"\0" + place)
+            self._offsets.append(self._total_bytes + written)
+        if not document.unfinished:
+            self.count += 1
+        if document.has_media:
+            self.has_media = True
+
+    def _read_entry(self, index: int) -> Document:
+        self._file.seek(self._offsets[index])
+        serialized, _, place = self._file.read(self._entry_bytes(index)).partition(b"\0")
+        return Document(**json.loads(serialized), where=place.decode())
+
+    def _summary(self, tally: _Tally) -> str:
+        origin = f"{tally.sources:,} files of {self.name}" if tally.sources > 1 else self.name
+        sentences = [f"Read {self.count:,} documents ({format_bytes(self._total_bytes)}) from {origin}."]
+        if tally.blank_records:
+            sentences.append(f"Skipped {tally.blank_records:,} blank.")
+        if tally.unread_columns:
+            sentences.append(f"Columns not read: {name_some(tally.unread_columns)}.")
+        return " ".join(sentences)
 
 
-def _name(data: Any) -> str:
-    if isinstance(data, list | tuple) and data and not any(isinstance(x, dict) for x in data):
-        return ", ".join(map(_name, data))
-    return str(data) if isinstance(data, str) or hasattr(data, "__fspath__") else "the data"
+def _read_record(record: Record, column: str | None, media_folder: Path, tally: _Tally) -> Document | None:
+    """The record's document, or None if it is blank. Columns that hold something and were not read go in `tally`."""
+    if isinstance(record.value, Document):  # a piece of a text file
+        if column is not None:
+            raise InputError(f"{record.where} is plain text, and has no column {column!r}.")
+        return record.value if record.value.text.strip() else None
+
+    reader = RecordReader(record.value, record.where, media_folder)
+    document = reader.read(column)
+    if len(tally.unread_columns) < MAX_UNREAD_COLUMNS:
+        tally.unread_columns.update(str(name) for name, cell in reader.unread.items() if cell != "")
+    return document
+
+
+def _split_long_text(document: Document) -> Iterator[Document]:
+    """Cut a text into pieces no longer than those of a text file. A text with a prompt stays whole."""
+    max_length = 2 * PIECE_CHARACTERS
+    if len(document.text) <= max_length or document.prompt:
+        yield document
+        return
+    for start in range(0, len(document.text), max_length):
+        end = start + max_length
+        yield replace(document, text=document.text[start:end], unfinished=end < len(document.text))
+
+
+def _serialize(document: Document, where: str) -> bytes:
+    """The document as JSON, without its empty fields and its place. The digest is the hash of exactly these bytes."""
+    fields = {name: value for name, value in vars(document).items() if value and name != "where"}
+    try:
+        return json.dumps(fields, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half of a surrogate pair, which is not a character.") from None
+    except TypeError as error:
+        raise InputError(f"{where} holds something that a chat template cannot take: {error}.") from None
+
+
+def _display_name(data: object) -> str:
+    if isinstance(data, str | os.PathLike):
+        return str(data)
+    if isinstance(data, list | tuple) and data and not any(isinstance(item, dict) for item in data):
+        return ", ".join(_display_name(item) for item in data)
+    return "the data"

@@ -1,194 +1,230 @@
-"""The rows of one file, each with its place in it, in memory that does not grow with the file.
+"""Reads the records of one data file, in memory that does not grow with the file. `sources.py` calls this.
 
-Tables are read by `datasets`. JSON is parsed row by row, since Arrow would give all rows one type: it turns text that
-looks like a date into a timestamp, and fills one tool call's arguments with the keys of all others.
+A record is a line or an item of JSON, a row of a table, or a piece of a text file.
+
+Only Parquet is left to `datasets`. It would give each column of JSON one Arrow type, which turns text that looks like a
+date into a timestamp, and fills one tool call's arguments with the keys of all others.
 """
 
 import csv
 import gzip
-import itertools
-import json
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ..base_errors import InputError, brief
 from ..utils.files import link, parse_json
-from .forms import COLUMNS, Document
+from .forms import FORM_COLUMNS, Document, list_columns
+from .json_stream import JsonStream
 
-JSON = (".jsonl", ".ndjson", ".json")
-TABLES = (".csv", ".tsv", ".parquet")
-PIECE = 2**18  # characters of a long text that are tokenised together
-MAX_ROW = 100_000_000  # characters
-BLANK = re.compile(r"\s*")
-Rows = Iterator[tuple[str, Any]]
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+CSV_SUFFIXES = (".csv", ".tsv")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")  # a file with any other suffix is one text
+PIECE_CHARACTERS = 2**18  # a long text is read and tokenised in pieces of this length, or up to twice that
+MAX_RECORD_CHARACTERS = 100_000_000
+SNIFF_CHARACTERS = 4096  # enough of a JSON file to tell its layout
 
 
-def kind_of(path: Path) -> str:
-    """The file's suffix, under any `.gz`."""
+class Record(NamedTuple):
+    """One unit of data, as yet unchecked."""
+
+    where: str  # its file and line, for error messages
+    value: Any  # a dict of cells, unless the data is faulty. For a text file, a `Document`
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that tells the file's format: in lower case, and before any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def opened(path: Path, mode: str = "rt", **options: Any) -> IO:
-    """The file's contents, gzipped or not."""
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)  # type: ignore[return-value]
+def is_gzipped(path: Path) -> bool:
+    """Whether the file's name ends in `.gz`."""
+    return path.suffix.lower() == ".gz"
 
 
-def rows_of(path: Path, column: str | None) -> Rows:
-    """A text file's rows are its pieces, as documents."""
+def read_file(path: Path, column: str | None) -> Iterator[Record]:
+    """The records of a file of any format. `column` is the one that the user named, if any."""
+    suffix = format_suffix(path)
     try:
-        if kind_of(path) in TABLES:
-            yield from _table(path, column)
+        if suffix == ".parquet":
+            yield from _read_parquet(path, column)
+        elif suffix in CSV_SUFFIXES:
+            yield from _read_csv(path, column)
+        elif suffix in JSON_SUFFIXES:
+            yield from _read_json(path)
         else:
-            with opened(path, encoding="utf-8-sig") as file:
-                yield from (_json if kind_of(path) in JSON else _text)(path, file)
+            yield from _read_text(path)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is cut off or damaged: {brief(error)}.") from None
 
 
-def _without_nul(text: str, path: Path) -> str:
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
-    return text
-
-
-def _text(path: Path, file: IO[str]) -> Rows:
-    piece = file.read(PIECE).lstrip("\n")
-    while piece:
-        piece += file.readline(PIECE)
-        following = file.read(PIECE)
-        if not following.strip("\n"):
-            piece, following = piece.rstrip("\n"), ""
-        yield str(path), Document(_without_nul(piece, path), unfinished=bool(following))
-        piece = following
-
-
-def _json(path: Path, file: IO[str]) -> Rows:
-    start = _without_nul(file.read(4096), path).lstrip()
-    if start.startswith("["):
-        yield from _values(path, file, start[1:], in_array=True)
-    elif re.match(r"\{\s*\n", start):  # objects that each take several lines
-        yield from _values(path, file, start, in_array=False)
-    else:
-        file.seek(0)
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW), ""), 1):
-            if len(line) == MAX_ROW:
-                raise InputError(f"{path}, line {number} is past the limit of {MAX_ROW:,} characters.")
-            if line.strip():
-                yield f"{path}, line {number}", parse_json(line, f"{path}, line {number}")
-
-
-def _values(path: Path, file: IO[str], text: str, in_array: bool) -> Rows:
-    decoder, at = json.JSONDecoder(), 0
-
-    def following() -> str:
-        """The next character that is not blank."""
-        nonlocal text, at
-        while (at := BLANK.match(text, at).end()) == len(text) and (more := file.read(PIECE)):  # type: ignore[union-attr]
-            text, at = more, 0
-        return text[at : at + 1]
-
-    for number in itertools.count(1):
-        where = f"{path}, item {number}"
-        if following() == ("]" if in_array else ""):
-            break
-        if in_array and number > 1:
-            if following() != ",":
-                raise InputError(f"{where} is not valid JSON: a comma or the closing bracket is missing before it.")
-            at += 1
-        following()
-        while True:
-            try:
-                value, at = decoder.raw_decode(text, at)
-                break
-            except (ValueError, RecursionError):
-                if len(text) - at > MAX_ROW or not (more := file.read(PIECE + len(text) - at)):
-                    parse_json(text[at:], where)  # which says what is wrong
-                text, at = text[at:] + more, 0
-        yield where, value
-    at += in_array
-    if following():
-        raise InputError(f"{path} goes on after its closing bracket.")
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others in its column."""
-    if isinstance(value, dict):
-        return {key: without_nulls(x) for key, x in value.items() if x is not None}
-    return [without_nulls(x) for x in value] if isinstance(value, list) else value
-
-
-def dataset_rows(dataset: Any, name: object) -> Rows:
-    """The rows of one of `datasets`' own objects, with media left as it is stored."""
+def read_dataset(dataset: "Dataset | IterableDataset", name: object) -> Iterator[Record]:
+    """The records of an object from `datasets`. Media is left as it is stored, and not decoded."""
     import datasets
 
-    rows = (dataset if isinstance(dataset, datasets.IterableDataset) else dataset.to_iterable_dataset()).with_format()
+    if not isinstance(dataset, datasets.IterableDataset):
+        dataset = dataset.to_iterable_dataset()
+    rows = dataset.with_format()  # plain Python values, whichever format the user set
     number = 0
     try:
-        for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
-            yield f"{name}, row {number}", {key: without_nulls(x) for key, x in row.items()}
+        if rows.features:
+            rows = rows.decode(False)
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{name}, row {number}", {key: _without_nulls(cell) for key, cell in row.items()})
     except (UnicodeDecodeError, EOFError):
-        raise
+        raise  # `read_file` explains these
     except Exception as error:  # each format's library has errors of its own
-        raise InputError(
-            f"{name} cannot be read{f' past row {number}' * bool(number)}: {brief(error.__cause__ or error)}"
-        ) from None
+        place = f" past row {number}" if number else ""
+        raise InputError(f"{name} cannot be read{place}: {brief(error.__cause__ or error)}") from None
 
 
-def _table(path: Path, column: str | None) -> Rows:
+def _without_nulls(value: Any) -> Any:
+    """Drop null entries at every depth. Arrow adds them, to give each object the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _open_text(path: Path, newline: str | None = None) -> IO[str]:
+    """Open a UTF-8 file, which may be gzipped and may begin with a byte order mark."""
+    if is_gzipped(path):
+        return gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)
+    return path.open(encoding="utf-8-sig", newline=newline)
+
+
+def _refuse_nul(text: str, path: Path) -> None:
+    """UTF-16 text and binary files can be valid UTF-8, but they hold NUL bytes."""
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
+
+
+def _read_text(path: Path) -> Iterator[Record]:
+    """The file in pieces that end with a line, without the blank lines at its start and its end."""
+    with _open_text(path) as file:
+        piece = file.read(PIECE_CHARACTERS).lstrip("\n")
+        while piece:
+            piece += file.readline(PIECE_CHARACTERS)
+            next_piece = file.read(PIECE_CHARACTERS)
+            if not next_piece.strip("\n"):
+                piece = piece.rstrip("\n")
+                next_piece = ""
+            _refuse_nul(piece, path)
+            yield Record(str(path), Document(piece, unfinished=bool(next_piece)))
+            piece = next_piece
+
+
+def _read_json(path: Path) -> Iterator[Record]:
+    """The layout is told from the contents, since people save JSON Lines as `.json`, and arrays as `.jsonl`."""
+    with _open_text(path) as file:
+        start = file.read(SNIFF_CHARACTERS).lstrip()
+        _refuse_nul(start, path)
+        file.seek(0)
+        has_indented_objects = re.match(r"\{\s*\n", start) is not None
+        if start.startswith("[") or has_indented_objects:
+            for where, value in JsonStream(file, path, MAX_RECORD_CHARACTERS):
+                yield Record(where, value)
+        else:
+            yield from _read_json_lines(file, path)
+
+
+def _read_json_lines(file: IO[str], path: Path) -> Iterator[Record]:
+    number = 0
+    while line := file.readline(MAX_RECORD_CHARACTERS):
+        number += 1
+        where = f"{path}, line {number}"
+        if len(line) == MAX_RECORD_CHARACTERS:
+            raise InputError(f"{where} is past the limit of {MAX_RECORD_CHARACTERS:,} characters.")
+        if line.strip():
+            yield Record(where, parse_json(line, where))
+
+
+def _read_csv(path: Path, column: str | None) -> Iterator[Record]:
+    """The rows below the header. Every cell stays text, so that "007" and "NA" are read as they were written."""
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    header_line = _first_line(path)
+    separator = _choose_separator(path, header_line, column)
+    pads_cells = f"{separator} " in header_line
+    with _open_text(path, newline="") as file:
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=pads_cells, strict=True)
+        rows = (cells for cells in reader if not _is_blank_line(cells))
+        try:
+            names = _column_names(next(rows, []), column, path)
+            for number, cells in enumerate(rows, 1):
+                where = f"{path}, row {number}"
+                if len(cells) < len(names):
+                    raise InputError(f"{where} has fewer cells than the header has names.")
+                if len(cells) > len(names):
+                    raise InputError(f"{where}, on line {reader.line_num}, has more cells than the header has names.")
+                yield Record(where, dict(zip(names, cells, strict=True)))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from None
+
+
+def _is_blank_line(cells: list[str]) -> bool:
+    return not cells or (len(cells) == 1 and not cells[0].strip())
+
+
+def _first_line(path: Path) -> str:
+    """The first line that is not blank."""
+    with _open_text(path) as file:
+        while line := file.readline(PIECE_CHARACTERS):
+            if line.strip():
+                _refuse_nul(line, path)
+                return line
+    raise InputError(f"{path} is empty.")
+
+
+def _choose_separator(path: Path, header_line: str, column: str | None) -> str:
+    """The separator by which the header names a column that we read. Of several, the one that gives most columns."""
+    if format_suffix(path) == ".tsv":
+        return "\t"
+    wanted = {column} if column else FORM_COLUMNS
+
+    def merit(separator: str) -> tuple[bool, int]:
+        (cells,) = csv.reader([header_line], delimiter=separator, skipinitialspace=True)
+        names_wanted_column = any(_column_name(cell, column) in wanted for cell in cells)
+        return names_wanted_column, len(cells)
+
+    return max(",;\t", key=merit)
+
+
+def _read_parquet(path: Path, column: str | None) -> Iterator[Record]:
     import datasets
 
-    options = {} if kind_of(path) == ".parquet" else _csv_options(path, column)
     with tempfile.TemporaryDirectory() as scratch:
-        # Under a plain name, which `datasets` cannot take for a pattern. Streaming keeps no copy that could go stale.
-        link(path.resolve(), plain := Path(scratch, f"data{kind_of(path)}{'.gz' * (path.suffix.lower() == '.gz')}"))
-        try:
-            table = datasets.load_dataset(
-                "csv" if options else "parquet", data_files=str(plain), streaming=True, **options
-            )
+        # `datasets` takes a name such as "data[1].parquet" for a pattern, so it is given a link with a plain name.
+        plain_path = Path(scratch, "data.parquet.gz" if is_gzipped(path) else "data.parquet")
+        link(path.resolve(), plain_path)
+        try:  # streaming keeps no cached copy, which could go stale
+            splits = datasets.load_dataset("parquet", data_files=str(plain_path), streaming=True)
         except Exception as error:
             raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error)}") from None
-        rows = dataset_rows(table["train"], path)
-        names = [_header(x, column) for x in next(rows)[1].values()] if options else []
-        for number, (where, row) in enumerate(rows, 1):
-            names = names or [_header(name, column) for name in row]
-            if len(set(names) - {""}) < len(names) - names.count(""):
-                raise InputError(f"{path} has two columns of one name: {brief(Exception(names), 100)}.")
-            if options and None in row.values():
-                raise InputError(f"{path}, row {number} has fewer cells than the header has names.")
-            yield f"{path}, row {number}" if options else where, dict(zip(names, row.values(), strict=True))
+        names: list[str] = []
+        for where, row in read_dataset(splits["train"], path):
+            if not names:
+                names = _column_names(row.keys(), column, path)
+            yield Record(where, dict(zip(names, row.values(), strict=True)))
 
 
-def _header(name: str, column: str | None) -> str:
-    return column if column and name.strip().lower() == column.lower() else name.strip().lower()
+def _column_names(header: Iterable[str], column: str | None, path: Path) -> list[str]:
+    names = [_column_name(cell, column) for cell in header]
+    filled = [name for name in names if name]  # spreadsheets save columns that have no name
+    if len(set(filled)) < len(filled):
+        raise InputError(f"{path} has two columns of one name: {list_columns(names)}.")
+    return names
 
 
-def _csv_options(path: Path, column: str | None) -> dict[str, Any]:
-    """The separator is the one by which the header names a column that we read. Every cell stays text."""
-    with opened(path, encoding="utf-8-sig") as file:
-        header = _without_nul(next((line for line in iter(lambda: file.readline(PIECE), "") if line.strip()), ""), path)
-    if not header:
-        raise InputError(f"{path} is empty.")
-    separators = "\t" if kind_of(path) == ".tsv" else ",;\t"
-    splits = {x: next(csv.reader([header], delimiter=x, skipinitialspace=True)) for x in separators}
-    wanted = {column} if column else COLUMNS
-    separator = max(splits, key=lambda x: (any(_header(y, column) in wanted for y in splits[x]), len(splits[x])))
-    options = {"sep": separator, "header": None, "skipinitialspace": f"{separator} " in header, "engine": "python"}
-    csv.field_size_limit(MAX_ROW)
-    return (
-        options
-        | {"converters": dict.fromkeys(range(len(splits[separator])), _cell), "na_filter": False}
-        | {
-            "encoding": "utf-8-sig",
-            "chunksize": 1000,
-        }
-    )
-
-
-def _cell(text: str | None) -> str | None:
-    return text
+def _column_name(cell: str, column: str | None) -> str:
+    """A table's columns are known whatever their case and padding. The one that the user named keeps that spelling."""
+    name = cell.strip().lower()
+    return column if column and name == column.lower() else name

@@ -1,101 +1,88 @@
-"""Cuts documents into rows of tokens with labels, and pads rows into batches."""
+"""Cuts documents into rows of tokens with labels, and pads rows into batches, for training, scoring and fitting.
+
+A document is a text or a conversation. All of a text has labels, except for its prompt if it has one. In a
+conversation only the assistant's replies have labels.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..base_chat import encode, encode_text, opening, render, spoken_versions
+from ..base_chat import assistant_spans, bos_ids, encode, encode_text, render_conversation
+from ..base_conversation import Conversation, Message, Messages, Tool
 from ..base_errors import InputError
 from ..base_loss import IGNORED
 from ..checkpoints.loading import media_processor
 from ..checkpoints.source import Source
-from ..utils.models import context_length, modalities, require_known, require_towers
+from ..utils.models import context_length, modalities, require_in_vocabulary, require_towers
 from .forms import Document
 
-Row = dict[str, Any]
 DEFAULT_SEQ_LEN = 512
+MIN_SEQ_LEN = 4
+
+
+class TokenRow(TypedDict):
+    """One sequence of tokens, unpadded."""
+
+    input_ids: Tensor  # [tokens]
+    labels: Tensor  # [tokens], not shifted. IGNORED where nothing is learnt
+    document: NotRequired[int]  # the number of the document that it was cut from
+    position_ids: NotRequired[Tensor]  # [tokens], only if several documents are packed into the row
+    # Only a row with media has these. The processor reads the media again for each batch.
+    messages: NotRequired[Messages]
+    tools: NotRequired[list[Tool] | None]
+
+
+# A model's keyword arguments: `input_ids` and `labels` as [rows, tokens], and perhaps `position_ids` or media.
+Batch = dict[str, Tensor]
+
+
+class _LabelledTokens(NamedTuple):
+    """A tokenised document, before it is cut into rows."""
+
+    ids: list[int]
+    labels: list[int]
 
 
 def row_length(seq_len: int | None, config: PreTrainedConfig) -> int:
-    """`seq_len` or its default, within what the model can read."""
-    limit = context_length(config)
+    """The most tokens in a row: `seq_len` if the model can read so many, or by default up to `DEFAULT_SEQ_LEN`."""
+    context = context_length(config)
     if seq_len is None:
-        return min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
-    if seq_len < 4 or seq_len > (limit or seq_len):
-        raise InputError(f"seq_len must be at least 4{f' and at most {limit}' if limit else ''}, not {seq_len}.")
+        return min(DEFAULT_SEQ_LEN, context) if context else DEFAULT_SEQ_LEN
+    if seq_len < MIN_SEQ_LEN or (context and seq_len > context):
+        upper_bound = f" and at most {context}" if context else ""
+        raise InputError(f"seq_len must be at least {MIN_SEQ_LEN}{upper_bound}, not {seq_len}.")
     return seq_len
 
 
-def _require_tools(tokenizer: PreTrainedTokenizerBase, document: Document) -> None:
-    """Refuse a conversation whose tools or calls the chat template leaves out, since the model would never see them."""
-    plain = [{key: x for key, x in message.items() if key != "tool_calls"} for message in document.messages]
-    fewer = {"its tools": (document.messages, None), "its tool calls": (plain, document.tools)}
-    for what, (messages, tools) in fewer.items():
-        if (messages, tools) != (document.messages, document.tools):
-            texts = render(tokenizer, messages, tools=tools), render(tokenizer, document.messages, tools=document.tools)
-            if texts[0] == texts[1]:
-                raise InputError(f"The model's chat template leaves out {what}.")
-
-
-def _conversation(tokenizer: PreTrainedTokenizerBase, document: Document) -> Iterator[tuple[list[int], list[int]]]:
-    with _naming(document):
-        _require_tools(tokenizer, document)
-        for text, _, spans in spoken_versions(tokenizer, document.messages, tools=document.tools):
-            ids, ends = encode(tokenizer, text)
-            yield (
-                ids,
-                [id if any(end in span for span in spans) else IGNORED for id, end in zip(ids, ends, strict=True)],
-            )
-
-
-@contextmanager
-def _naming(document: Document) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{document.where}: {error}") from None
-
-
-def _text(tokenizer: PreTrainedTokenizerBase, document: Document) -> Iterator[tuple[list[int], list[int]]]:
-    end = [] if tokenizer.eos_token_id is None or document.unfinished else [tokenizer.eos_token_id]
-    ids, prompt = encode_text(tokenizer, document.text) + end, encode_text(tokenizer, document.text[: document.prompt])
-    shared = len(os.path.commonprefix([ids, prompt]))  # noqa: RUF071
-    yield ids, [IGNORED] * shared + ids[shared:]
-
-
-def make_rows(documents: list[Document], tokenizer: PreTrainedTokenizerBase, seq_len: int) -> list[Row]:
-    """Rows of at most `seq_len` tokens, each of one numbered `document`, and begun as the tokenizer begins a text."""
-    start, rows = opening(tokenizer), []
-    step = seq_len - len(start)
+def make_rows(documents: list[Document], tokenizer: PreTrainedTokenizerBase, seq_len: int) -> list[TokenRow]:
+    """Cut documents without media into rows of at most `seq_len` tokens. No row holds parts of two documents."""
+    bos = bos_ids(tokenizer)
+    rows: list[TokenRow] = []
     for document in documents:
-        for ids, labels in (_conversation if document.messages else _text)(tokenizer, document):
-            skip = len(start) if ids[: len(start)] == start else 0  # a chat template has written them already
-            for at in range(skip, len(ids), step):
-                own = {
-                    "input_ids": start + ids[at : at + step],
-                    "labels": [IGNORED] * len(start) + labels[at : at + step],
-                }
-                if any(label != IGNORED for label in own["labels"][1:]):
-                    tensors = {name: torch.tensor(x, dtype=torch.int32) for name, x in own.items()}
-                    rows.append(tensors | {"document": document.number})
+        sequences = _tokenize_chat(tokenizer, document) if document.messages else [_tokenize_text(tokenizer, document)]
+        for tokens in sequences:
+            rows += _cut_into_rows(tokens, bos, seq_len, document.number)
     return rows
 
 
-def collate(rows: list[Row]) -> Row:
-    """Pad on the right. A causal model never looks that way, so the batch needs no mask."""
-    batch = {
-        key: pad_sequence([row[key] for row in rows], batch_first=True, padding_value=padding).long()
-        for key, padding in (("input_ids", 0), ("labels", IGNORED))
-    }
-    if any("position_ids" in row for row in rows):  # packed rows, whose padding makes one more document
-        batch["position_ids"] = torch.arange(batch["labels"].shape[1]).repeat(len(rows), 1)
+def collate(rows: Sequence[TokenRow]) -> Batch:
+    """Pad rows on the right. A causal model never attends to later tokens, so the batch needs no attention mask."""
+    input_ids = pad_sequence([row["input_ids"] for row in rows], batch_first=True, padding_value=0)
+    labels = pad_sequence([row["labels"] for row in rows], batch_first=True, padding_value=IGNORED)
+    batch = {"input_ids": input_ids.long(), "labels": labels.long()}
+    if any("position_ids" in row for row in rows):
+        # The positions jump where a packed row's padding begins, so the model takes that for one more document.
+        batch["position_ids"] = torch.arange(labels.shape[1]).repeat(len(rows), 1)
         for positions, row in zip(batch["position_ids"], rows, strict=True):
             if "position_ids" in row:
                 positions[: len(row["position_ids"])] = row["position_ids"]
@@ -103,50 +90,145 @@ def collate(rows: list[Row]) -> Row:
 
 
 class RowMaker:
-    """Makes the rows of documents for one model, and batches of those.
+    """Makes rows from documents, and batches from rows, with one model's tokenizer and processor.
 
     A conversation with media is one row, never cut. Its files are checked at once, and read again for each batch.
     """
 
     def __init__(self, source: Source, seq_len: int | None) -> None:
-        self.source, self.seq_len, self.tokenizer = source, seq_len, source.tokenizer()
+        self.source = source
+        self.seq_len = seq_len
+        self.tokenizer = source.tokenizer()
 
-    @cached_property
-    def read_media(self) -> Callable[[list[Row]], Row]:
-        """The processor's collator."""
-        sound = "audio" in modalities(self.source.config)
-        return partial(media_processor(self.source).collate, load_audio_from_video=sound)
-
-    def rows(self, documents: list[Document], allow_none: bool = False) -> list[Row]:
-        """Those of texts come first."""
-        config, texts = self.source.config, [x for x in documents if not x.has_media]
-        rows = make_rows(texts, self.tokenizer, row_length(self.seq_len, config)) if texts else []
-        rows += [self._with_media(document) for document in documents if document.has_media]
-        if not (rows or allow_none):
+    def rows(self, documents: list[Document], allow_none: bool = False) -> list[TokenRow]:
+        """The rows without media, and then those with. Unless `allow_none`, it is an error if there are no rows."""
+        config = self.source.config
+        without_media = [document for document in documents if not document.has_media]
+        rows: list[TokenRow] = []
+        if without_media:
+            rows += make_rows(without_media, self.tokenizer, row_length(self.seq_len, config))
+        rows += [self._media_row(document) for document in documents if document.has_media]
+        if not rows and not allow_none:
             raise InputError("The data has no token to predict.")
-        require_known(max((int(row["input_ids"].max()) for row in rows), default=0), config)
+        largest_id = max((int(row["input_ids"].max()) for row in rows), default=0)
+        require_in_vocabulary(largest_id, config)
         return rows
 
-    def _with_media(self, document: Document) -> Row:
-        row = {"messages": document.messages, "tools": document.tools, "document": document.number}
-        with _naming(document):
-            require_towers(self.source.config, document.messages)
-            _require_tools(self.tokenizer, document)
-            batch, limit = self.read_media([row]), self.seq_len or context_length(self.source.config)
-            if limit and (length := batch["input_ids"].shape[1]) > limit:
-                raise InputError(f"The conversation has {length:,} tokens, and the limit is {limit:,}.")
-        return row | {key: batch[key][-1].int() for key in ("input_ids", "labels")}
-
-    def collate(self, rows: list[Row]) -> Row:
-        """One batch, with the rows that hold media first."""
-        if not (with_media := [row for row in rows if "messages" in row]):
+    def collate(self, rows: Sequence[TokenRow]) -> Batch:
+        """One batch, in which the rows with media come first."""
+        media_rows = [row for row in rows if "messages" in row]
+        if not media_rows:
             return collate(rows)
-        inputs = self.read_media(with_media)
-        made = [{"input_ids": x, "labels": y} for x, y in zip(inputs["input_ids"], inputs["labels"], strict=True)]
-        plain = [{key: row[key].long() for key in ("input_ids", "labels")} for row in rows if "messages" not in row]
-        batch = collate(made + plain)
-        for name in [name for name in inputs if name.endswith("type_ids")]:
-            more = (batch["labels"].shape[n] - inputs[name].shape[n] for n in (1, 0))
-            inputs[name] = F.pad(inputs[name], [side for count in more for side in (0, count)])
+
+        inputs = self._process_media(media_rows)
+        token_rows: list[TokenRow] = []
+        for input_ids, labels in zip(inputs["input_ids"], inputs["labels"], strict=True):
+            token_rows.append({"input_ids": input_ids, "labels": labels})
+        for row in rows:
+            if "messages" not in row:
+                token_rows.append({"input_ids": row["input_ids"].long(), "labels": row["labels"].long()})
+        inputs.update(collate(token_rows))
         inputs.pop("attention_mask", None)
-        return inputs | batch
+
+        # Tensors that mark which tokens are media must grow to the batch's shape. 0 marks text.
+        batch_size, length = inputs["labels"].shape
+        for name, tensor in inputs.items():
+            if name.endswith("type_ids"):
+                inputs[name] = F.pad(tensor, (0, length - tensor.shape[1], 0, batch_size - tensor.shape[0]))
+        return inputs
+
+    @cached_property
+    def _process_media(self) -> Callable[[Sequence[object]], Batch]:
+        """The processor's collator, which takes dicts with `messages` and `tools`. Text alone never loads it."""
+        takes_audio = "audio" in modalities(self.source.config)
+        return partial(media_processor(self.source).collate, load_audio_from_video=takes_audio)
+
+    def _media_row(self, document: Document) -> TokenRow:
+        with _naming_place(document):
+            require_towers(self.source.config, document.messages)
+            _require_tools_rendered(self.tokenizer, Conversation(document.messages, document.tools))
+            batch = self._process_media([{"messages": document.messages, "tools": document.tools}])
+            length = batch["input_ids"].shape[1]
+            limit = self.seq_len or context_length(self.source.config)
+            if limit and length > limit:
+                raise InputError(f"The conversation has {length:,} tokens, and the limit is {limit:,}.")
+        # A template that rewrites earlier replies gives several rows. The last is the whole conversation.
+        return {
+            "messages": document.messages,
+            "tools": document.tools,
+            "document": document.number,
+            "input_ids": batch["input_ids"][-1].int(),
+            "labels": batch["labels"][-1].int(),
+        }
+
+
+def _tokenize_text(tokenizer: PreTrainedTokenizerBase, document: Document) -> _LabelledTokens:
+    ids = encode_text(tokenizer, document.text)
+    if tokenizer.eos_token_id is not None and not document.unfinished:
+        ids.append(tokenizer.eos_token_id)
+    # A token may span the end of the prompt and the start of the completion. Such a token is learnt.
+    prompt_ids = encode_text(tokenizer, document.text[: document.prompt])
+    prompt_length = len(os.path.commonprefix([ids, prompt_ids]))  # noqa: RUF071
+    return _LabelledTokens(ids, [IGNORED] * prompt_length + ids[prompt_length:])
+
+
+def _tokenize_chat(tokenizer: PreTrainedTokenizerBase, document: Document) -> Iterator[_LabelledTokens]:
+    """One sequence, or several if the chat template rewrites earlier replies, for instance to drop their reasoning."""
+    conversation = Conversation(document.messages, document.tools)
+    with _naming_place(document):
+        _require_tools_rendered(tokenizer, conversation)
+        for replies in assistant_spans(tokenizer, conversation):
+            encoded = encode(tokenizer, replies.text)
+            labels = []
+            for token_id, end in zip(encoded.ids, encoded.ends, strict=True):
+                is_in_reply = any(end in span for span in replies.spans)
+                labels.append(token_id if is_in_reply else IGNORED)
+            yield _LabelledTokens(encoded.ids, labels)
+
+
+def _cut_into_rows(tokens: _LabelledTokens, bos: list[int], seq_len: int, document_number: int) -> Iterator[TokenRow]:
+    """Rows that each begin with `bos`. One that has nothing to predict is left out."""
+    has_bos = tokens.ids[: len(bos)] == bos  # a chat template may have written it already
+    first = len(bos) if has_bos else 0
+    step = seq_len - len(bos)
+    for start in range(first, len(tokens.ids), step):
+        input_ids = bos + tokens.ids[start : start + step]
+        labels = [IGNORED] * len(bos) + tokens.labels[start : start + step]
+        if any(label != IGNORED for label in labels[1:]):  # nothing predicts a row's first token
+            yield {
+                "input_ids": torch.tensor(input_ids, dtype=torch.int32),
+                "labels": torch.tensor(labels, dtype=torch.int32),
+                "document": document_number,
+            }
+
+
+def _require_tools_rendered(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> None:
+    """Refuse a conversation whose tools or calls the chat template leaves out, since the model would never see them."""
+
+    def renders_the_same(changed: Conversation) -> bool:
+        return render_conversation(tokenizer, changed) == render_conversation(tokenizer, conversation)
+
+    if conversation.tools is not None and renders_the_same(replace(conversation, tools=None)):
+        raise InputError("The model's chat template leaves out its tools.")
+    if any("tool_calls" in message for message in conversation.messages):
+        without_calls = [_without_tool_calls(message) for message in conversation.messages]
+        if renders_the_same(replace(conversation, messages=without_calls)):
+            raise InputError("The model's chat template leaves out its tool calls.")
+
+
+def _without_tool_calls(message: Message) -> Message:
+    message = message.copy()
+    message.pop("tool_calls", None)
+    return message
+
+
+@contextmanager
+def _naming_place(document: Document) -> Iterator[None]:
+    """Put the document's file and line before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{document.where}: {error}") from None
+
+
+Row = TokenRow  # RENAMED

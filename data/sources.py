@@ -1,100 +1,207 @@
-"""From what a user names as data to its rows: files, folders, data sets on the Hub or in memory."""
+"""Finds the records in whatever a user names as data: files, folders, and data sets on the Hub or in memory.
 
+A record is a line of JSON, a row of a table, or a piece of a text file. `Documents` calls `find_sources`. Where data
+has splits, one is chosen here: "train", or for `held_out` data, which is to be scored, "test" or else "validation".
+"""
+
+import gzip
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from ..base_errors import InputError, brief
 from ..base_private import name_some
 from ..utils.console import note
-from .files import JSON, TABLES, Rows, dataset_rows, kind_of, opened, rows_of
+from .files import RECORD_SUFFIXES, Record, format_suffix, is_gzipped, read_dataset, read_file
 
-SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
-ABOUT = re.compile(r"(readme|licen[cs]e|citation)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
-NAMED = re.compile(r"(?P<name>.+?)(:(?P<config>[^:@/\\]+))?(@(?P<split>[\w.-]+))?")
+Split = TypeVar("Split")
+
+# The words in a file's path that put it in each split.
+SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "dev", "val"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+NO_SPLIT = "other"
+DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
+DESCRIPTION_FILE = re.compile(r"(readme|licen[cs]e|citation)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")
+NAME_CONFIG_SPLIT = re.compile(r"(?P<name>.+?)(:(?P<config>[^:@/\\]+))?(@(?P<split>[\w.-]+))?")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+SNIFF_BYTES = 8192  # enough of a file to tell whether it is binary
 
 
-def sources_of(data: Any, column: str | None, held_out: bool) -> Iterator[tuple[Path, Rows]]:
-    """Each run of rows, with the folder in which its media lie. Of several splits, `held_out` prefers the test."""
+class RecordSource(NamedTuple):
+    """One file, data set or list of records."""
+
+    media_folder: Path  # paths of media in the records are relative to this
+    records: Iterator[Record]
+
+
+class DataName(NamedTuple):
+    """The parts of NAME:CONFIG@SPLIT."""
+
+    name: str
+    config: str | None = None
+    split: str | None = None
+
+
+def find_sources(data: object, column: str | None, held_out: bool) -> Iterator[RecordSource]:
+    """The sources in `data`: a path or Hub id, an object from `datasets`, a list of dicts, or a list of these."""
     if isinstance(data, str | os.PathLike):
-        yield from _named(os.fspath(data), column, held_out)
-    elif isinstance(data, list | tuple) and any(isinstance(x, dict) for x in data):
-        yield Path(), ((f"The data, row {number}", row) for number, row in enumerate(data, 1))
+        yield from _sources_by_name(os.fspath(data), column, held_out)
+    elif isinstance(data, list | tuple) and any(isinstance(item, dict) for item in data):
+        records = (Record(f"The data, row {number}", row) for number, row in enumerate(data, 1))
+        yield RecordSource(Path(), records)
     elif isinstance(data, list | tuple):
-        for one in data:
-            yield from sources_of(one, column, held_out)
-    elif type(data).__module__.startswith("datasets."):
-        yield Path(), dataset_rows(_split(data, "The data", None, held_out), "The data")
+        for item in data:
+            yield from find_sources(item, column, held_out)
+    elif type(data).__module__.startswith("datasets."):  # `isinstance` would need that slow import
+        yield RecordSource(Path(), _read_split(data, DataName("The data"), held_out))
     else:
         raise InputError(f"Data is a path, a Hub id, a `Dataset` or a list of rows, not a {type(data).__name__}.")
 
 
-def _split(splits: Any, name: object, asked: str | None, held_out: bool) -> Any:
-    if not isinstance(splits, Mapping):
-        splits = {"train": splits}
-    usual = list(splits) if len(splits) == 1 else ["test", "validation"] if held_out else ["train"]
-    if not (found := [x for x in ([asked] if asked else usual) if x in splits]):
-        raise InputError(f"{name} has the splits {list(splits)}. Name one, as in {name}@{next(iter(splits))}.")
-    if len(splits) > 1:
-        note(f"{name}: reading the split {found[0]}, and not {name_some(map(str, splits.keys() - found[:1]))}.")
-    return splits[found[0]]
+def _sources_by_name(given: str, column: str | None, held_out: bool) -> Iterator[RecordSource]:
+    wanted = _parse_name(given)
+    path = Path(wanted.name).expanduser()
+    if path.is_file() and not (wanted.config or wanted.split):
+        yield RecordSource(path.parent, read_file(path, column))
+    elif path.is_dir() and _is_saved_dataset(path) and not wanted.config:
+        import datasets
 
-
-def _named(given: str, column: str | None, held_out: bool) -> Iterator[tuple[Path, Rows]]:
-    parsed = None if os.path.lexists(Path(given).expanduser()) else NAMED.fullmatch(given)
-    name, config, split = parsed.group("name", "config", "split") if parsed else (given, None, None)
-    path = Path(name).expanduser()
-    if path.is_file() and not (config or split):
-        yield path.parent, rows_of(path, column)
-    elif path.is_dir() and any((path / x).exists() for x in ("dataset_dict.json", "state.json")) and not config:
-        yield path, dataset_rows(_split(_loaded("load_from_disk", name, str(path)), name, split, held_out), name)
+        dataset = _load(wanted.name, lambda: datasets.load_from_disk(str(path)))
+        yield RecordSource(path, _read_split(dataset, wanted, held_out))
     elif path.is_dir():
-        for file in _split(_files_by_split(path / (config or "")), name, split, held_out):
-            yield file.parent, rows_of(file, column)
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
-        path.parent.exists() or kind_of(path) in (".txt", *JSON, *TABLES)
-    ):
-        splits = _loaded("load_dataset", name, name, config, streaming=True)
-        yield Path(), dataset_rows(_split(splits, name, split, held_out), name)
+        splits = _files_by_split(path / (wanted.config or ""))
+        for file in _choose_split(splits, wanted, held_out):
+            yield RecordSource(file.parent, read_file(file, column))
+    elif _is_hub_id(wanted.name):
+        import datasets
+
+        dataset = _load(wanted.name, lambda: datasets.load_dataset(wanted.name, wanted.config, streaming=True))
+        yield RecordSource(Path(), _read_split(dataset, wanted, held_out))
+    elif os.path.lexists(given):
+        raise InputError(f"{given} is not a file.")
     else:
-        raise InputError(f"{given} is not a file." if os.path.lexists(given) else f"{given} does not exist.")
+        raise InputError(f"{given} does not exist.")
 
 
-def _loaded(function: str, name: str, *args: Any, **options: Any) -> Any:
-    import datasets
+def _parse_name(given: str) -> DataName:
+    """A path that exists is taken whole, even if it holds a ":" or an "@"."""
+    match = NAME_CONFIG_SPLIT.fullmatch(given)
+    if match is None or os.path.lexists(Path(given).expanduser()):
+        return DataName(given)
+    return DataName(match["name"], match["config"], match["split"])
 
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return any((folder / filename).exists() for filename in SAVE_TO_DISK_FILES)
+
+
+def _is_hub_id(name: str) -> bool:
+    """A name such as "data/train" is a mistyped path instead if its folder exists, or it has a data file's suffix."""
+    path = Path(name)
+    return HUB_ID.fullmatch(name) is not None and not path.parent.exists() and format_suffix(path) not in DATA_SUFFIXES
+
+
+def _load(name: str, load: Callable[[], Any]) -> Any:
     try:
-        return getattr(datasets, function)(*args, **options)
-    except Exception as error:
+        return load()
+    except Exception as error:  # `datasets` passes on the errors of many libraries
         raise InputError(f"{name} cannot be read as a data set: {brief(error)}") from None
 
 
-def _is_binary(path: Path) -> bool:
-    if kind_of(path) in (".txt", *JSON, *TABLES):
-        return False
-    with opened(path, "rb") as file:
-        return b"\0" in file.read(8192)
+def _read_split(dataset: Any, wanted: DataName, held_out: bool) -> Iterator[Record]:
+    """The records of one split of an object from `datasets`. One that has no splits counts as "train"."""
+    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    return read_dataset(_choose_split(splits, wanted, held_out), wanted.name)
+
+
+def _choose_split(splits: Mapping[str, Split], wanted: DataName, held_out: bool) -> Split:
+    if wanted.split:
+        preferred = [wanted.split]
+    elif len(splits) == 1:
+        preferred = list(splits)
+    elif held_out:
+        preferred = ["test", "validation"]
+    else:
+        preferred = ["train"]
+
+    present = [split for split in preferred if split in splits]
+    if not present:
+        names = list(splits)
+        raise InputError(f"{wanted.name} has the splits {names}. Name one, as in {wanted.name}@{names[0]}.")
+    chosen = present[0]
+    if len(splits) > 1:
+        others = name_some(str(split) for split in splits if split != chosen)
+        note(f"{wanted.name}: reading the split {chosen}, and not {others}.")
+    return splits[chosen]
 
 
 def _files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """A folder that holds tables or shards is a data set, whose description is no part of it."""
+    """The data files in a folder. They are divided only if their paths name at least two splits."""
+    files = _data_files(folder)
+    splits = defaultdict(list)
+    for path in files:
+        splits[_split_of(path.relative_to(folder))].append(path)
+    named_splits = [split for split in splits if split != NO_SPLIT]
+    if len(named_splits) > 1:
+        return splits
+    return {named_splits[0] if named_splits else "train": files}
+
+
+def _split_of(relative_path: Path) -> str:
+    """The split that a file's path names. Only shards and `.txt` files count: "test_x.py" is no test split."""
+    if _is_shard(relative_path) or format_suffix(relative_path) == ".txt":
+        words = re.split(r"[-._ 0-9/]+", relative_path.as_posix().lower())
+        for split, split_words in SPLIT_WORDS.items():
+            if split_words.intersection(words):
+                return split
+    return NO_SPLIT
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """The files to read, in order. A folder that holds shards is a data set, whose README and licence are not data."""
+    files = _visible_files(folder)
+    is_dataset = any(_is_shard(path) for path in files)
+    skipped = set()
+    for path in files:
+        if (is_dataset and DESCRIPTION_FILE.fullmatch(path.name)) or _is_binary(path):
+            skipped.add(path)
+    if skipped:
+        note(f"Skipped {name_some(path.name for path in skipped)} in {folder}, as binary or as about the data.")
+    return [path for path in files if path not in skipped]
+
+
+def _visible_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     paths = sorted(folder.rglob("*"), key=lambda path: path.parts)
-    files = [x for x in paths if not x.is_dir() and not any(y.startswith(".") for y in x.relative_to(folder).parts)]
-    if linked := [x for x in paths if x.is_symlink() and not x.is_file() and not x.name.startswith(".")]:
-        note(f"Skipped {len(linked)} links to folders or to nothing in {folder}, such as {linked[0].name}.")
-    files = [path for path in files if path.is_file()]
-    shards = [x for x in files if (kind_of(x) in (*JSON, *TABLES) or x.suffix == ".gz") and not ABOUT.fullmatch(x.name)]
-    skipped = {x for x in files if (shards and ABOUT.fullmatch(x.name)) or _is_binary(x)}
-    if skipped:
-        note(f"Skipped {name_some(x.name for x in skipped)} in {folder}, as binary or as about the data.")
-    files, splits = [path for path in files if path not in skipped], defaultdict(list)
-    for path in files:
-        words = re.split(r"[-._ 0-9/]+", path.relative_to(folder).as_posix().lower())
-        named = (split for split, names in SPLITS.items() if set(names.split("|")) & set(words))
-        splits[next(named, "other") if path in shards or kind_of(path) == ".txt" else "other"].append(path)
-    return splits if len(splits.keys() - {"other"}) > 1 else {next(iter(splits.keys() - {"other"}), "train"): files}
+    links = [path for path in paths if path.is_symlink() and not path.name.startswith(".")]
+    unfollowed = [path for path in links if not path.is_file()]
+    if unfollowed:
+        note(f"Skipped {len(unfollowed)} links to folders or to nothing in {folder}, such as {unfollowed[0].name}.")
+    return [path for path in paths if path.is_file() and not _is_hidden(path.relative_to(folder))]
+
+
+def _is_hidden(relative_path: Path) -> bool:
+    return any(part.startswith(".") for part in relative_path.parts)
+
+
+def _is_shard(path: Path) -> bool:
+    """Whether it looks like a part of a data set: JSON, a table, or anything gzipped."""
+    if DESCRIPTION_FILE.fullmatch(path.name):
+        return False
+    return format_suffix(path) in RECORD_SUFFIXES or path.suffix == ".gz"
+
+
+def _is_binary(path: Path) -> bool:
+    """A file with a data suffix is never skipped as binary. If it is not text, reading it gives an error."""
+    if format_suffix(path) in DATA_SUFFIXES:
+        return False
+    with gzip.open(path, "rb") if is_gzipped(path) else path.open("rb") as file:
+        return b"\0" in file.read(SNIFF_BYTES)

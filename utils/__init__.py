@@ -1,1 +1,1 @@
-"""Files, progress bars and questions about a model, as all commands share them."""
+"""What all commands share: files, the console, statistics, and questions about a model."""

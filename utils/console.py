@@ -1,45 +1,73 @@
-"""What the user sees: tables and pictures, and on standard error notes and progress bars."""
+"""What commands show the user: notes and progress bars on standard error, and the text of tables and pictures."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+COLUMN_GAP = 2  # spaces between the columns of a table
+
+
+class Advance(Protocol):
+    """Moves a progress bar on by `amount`, and may give it a new label."""
+
+    def __call__(self, amount: float, label: str | None = None) -> None: ...
+
 
 def _console() -> Console:
-    return Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")  # one rank speaks for all
+    is_first_rank = os.environ.get("RANK", "0") == "0"  # in a distributed run the other ranks stay silent
+    return Console(stderr=True, quiet=not is_first_rank)
 
 
 def note(text: str) -> None:
-    """Tell the user something beside the result."""
+    """Tell the user something on standard error, which keeps standard output for the result."""
     _console().print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
-def progress(label: str, total: float) -> Iterator[Callable[..., None]]:
-    """Show a bar, and yield the function that advances it. That may also give it a new label."""
+def progress(label: str, total: float) -> Iterator[Advance]:
+    """Show a progress bar, and yield the function that advances it."""
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(*columns, console=_console(), redirect_stdout=False) as bars:
         task = bars.add_task(label, total=total)
-        yield lambda amount, label=None: bars.update(task, advance=amount, description=label)
+
+        def advance(amount: float, label: str | None = None) -> None:
+            bars.update(task, advance=amount, description=label)
+
+        yield advance
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     """A number of bytes, in decimal units as on the Hub."""
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= pair[1])
-    return f"{count / (scale or 1e3):,.1f} {unit}"
+    if count >= 1e9:
+        return f"{count / 1e9:,.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:,.1f} MB"
+    return f"{count / 1e3:,.1f} kB"
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The rows in columns that line up."""
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """The rows as lines of text, with their columns aligned on the left."""
+    widths = [max(map(len, column)) + COLUMN_GAP for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def svg(width: int, height: int, parts: Sequence[str], anchor: str = "start") -> str:
-    """A picture of these elements, on white."""
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" text-anchor="{anchor}"'
-    style = 'font-family="sans-serif" font-size="12" fill="#111827"><rect width="100%" height="100%" fill="#fff"/>'
-    return "\n".join([f"{opening} {style}", *parts, "</svg>\n"])
+    """An SVG file that draws the elements `parts` on white. `anchor` is the `text-anchor` that aligns its text."""
+    root = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" text-anchor="{anchor}" '
+        'font-family="sans-serif" font-size="12" fill="#111827">'
+    )
+    background = '<rect width="100%" height="100%" fill="#fff"/>'
+    return "\n".join([root + background, *parts, "</svg>\n"])
+
+
+size = format_bytes  # RENAMED
+table = format_table  # RENAMED

@@ -1,16 +1,33 @@
-"""Means over tokens, with intervals."""
+"""Means over tokens with confidence intervals, for the reports of `eval` and `scan`."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-RESAMPLES = 2000
+BOOTSTRAP_RESAMPLES = 2000
+INTERVAL_QUANTILES = (0.025, 0.975)
 
 
-def mean_and_interval(totals: Tensor, counts: Tensor) -> tuple[float, list[float] | None]:
-    """Each entry is one passage. The interval holds 95% of resamples of those, and with one passage it is None."""
-    mean, generator = (totals.sum() / counts.sum()).item(), torch.Generator().manual_seed(0)
+class Estimate(NamedTuple):
+    """A mean, and how far it can be trusted."""
+
+    mean: float
+    interval: list[float] | None  # the ends of the 95% interval, or None if there is only one passage
+
+
+def mean_and_interval(totals: Tensor, counts: Tensor) -> Estimate:
+    """The mean per token, from each passage's sum of some quantity and its number of tokens. Both are [passages].
+
+    The interval is a bootstrap over whole passages, since the tokens within one are not independent. Its seed is fixed.
+    """
+    mean = (totals.sum() / counts.sum()).item()
     if len(totals) < 2:
-        return mean, None
-    draws = (torch.randint(len(totals), totals.shape, generator=generator) for _ in range(RESAMPLES))
-    means = torch.stack([totals[drawn].sum() / counts[drawn].sum() for drawn in draws])
-    return mean, means.quantile(means.new_tensor([0.025, 0.975])).tolist()
+        return Estimate(mean, None)
+    generator = torch.Generator().manual_seed(0)
+    resampled_means = []
+    for _ in range(BOOTSTRAP_RESAMPLES):
+        passages = torch.randint(len(totals), totals.shape, generator=generator)
+        resampled_means.append(totals[passages].sum() / counts[passages].sum())
+    means = torch.stack(resampled_means)
+    return Estimate(mean, means.quantile(means.new_tensor(INTERVAL_QUANTILES)).tolist())

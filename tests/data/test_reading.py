@@ -11,7 +11,7 @@ import pytest
 from processes import run
 
 from oblivion import InputError
-from oblivion.data import documents, files
+from oblivion.data import documents, files, json_stream
 from oblivion.data.documents import Documents
 
 TALK = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
@@ -53,6 +53,32 @@ def test_files_read_the_same_however_they_were_saved(write, end):
 )
 def test_a_csv_file_keeps_every_cell_as_text(write, table):
     assert contents(write("data.csv", table)) == ["007", "NA", "a,b"]
+
+
+@pytest.mark.parametrize("read_characters", [1, 7, 1000])
+def test_a_json_array_gives_the_same_values_as_json_lines(write, monkeypatch, read_characters):
+    monkeypatch.setattr(json_stream, "READ_CHARACTERS", read_characters)
+    rows = [{"text": 'a], {"b"', "score": float("nan")}, {"messages": TALK, "tools": [{"most": 10**30, "least": 1.0}]}]
+    want = Documents(write("a.jsonl", "\n".join(map(json.dumps, rows)))).digest
+    assert Documents(write("a.json", json.dumps(rows, indent=2))).digest == want
+    assert Documents(write("b.json", "\n".join(json.dumps(row, indent=2) for row in rows))).digest == want
+
+
+def test_the_digest_is_the_one_that_unfinished_runs_have_stored():
+    call = {"from": "function_call", "value": '{"name": "f", "arguments": "{}"}'}
+    rows = [
+        {"text": "é" * (2**19 + 1)},
+        {"prompt": "2+2=", "completion": "4"},
+        {"messages": [{"content": "Hi <image>", "role": "user"}, call], "image": "a.png", "tools": [{"name": "f"}]},
+    ]
+    assert Documents(rows).digest == "d4b87cdc55b26059ade6e2b374a2c05398fb6f2f68a13df0a82b17bea20982d6"
+
+
+def test_a_parquet_files_name_is_no_pattern(tmp_path):
+    for name in ("data1", "data[1]"):
+        datasets.Dataset.from_list([{"text": name}]).to_parquet(tmp_path / "new")
+        (tmp_path / "new").rename(tmp_path / f"{name}.parquet")
+    assert contents(tmp_path / "data[1].parquet") == ["data[1]"]
 
 
 def test_a_name_is_no_pattern_and_a_changed_file_is_read_anew(write):
@@ -144,6 +170,11 @@ for name in "org/words:a", "org/words:b@test", "org/words:c", "org/absent":
         ("a.jsonl", '{"text":' * 100_000, "nested too deeply"),
         ("a.jsonl", LINES.encode("utf-16"), "Save it as UTF-8"),
         ("a.json", '[{"text": "a"}, {"text": "b"', "item 2 is not valid JSON"),
+        ("a.json", '[{"text": "a"} {"text": "b"}]', "item 2 is not valid JSON: a comma"),
+        ("a.json", '[{"text": "a"}] {}', "goes on after its closing bracket"),
+        ("a.json", '[{"text": "a"}, {"text": "x\\ud800y"}]', "item 2 holds half of a surrogate pair"),
+        ("a.csv", "id,text\n1,a\n2\n", "row 2 has fewer cells"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n', "line 3 is not valid CSV"),
         ("a.csv", "id,text\n1,a\n2,b,c\n", r"a\.csv.* line 3"),
         ("a.csv", "text,text\na,b\n", "two columns of one name"),
         ("a.parquet", "oops", r"a\.parquet cannot be read"),
@@ -156,8 +187,9 @@ def test_bad_data_is_refused_by_its_cause(write, name, content, message):
 
 
 def test_large_data_comes_in_windows_that_together_hold_all_of_it(write, monkeypatch):
-    for module, name, value in ((documents, "SMALL", 500), (documents, "WINDOW", 400), (files, "PIECE", 100)):
-        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(documents, "SMALL_DATA_BYTES", 500)
+    monkeypatch.setattr(documents, "WINDOW_BYTES", 400)
+    monkeypatch.setattr(files, "PIECE_CHARACTERS", 100)
     text = "\n".join(f"line {n}" for n in range(300))
     read = Documents(write("long.txt", text))
     windows = read.windows(shuffled=True)
