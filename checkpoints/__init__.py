@@ -1,1 +1,1 @@
-"""Reading and writing checkpoints: their weights, their companions and their code."""
+"""Reading and writing checkpoints: their weights, their configs and tokenizers, and the code that they carry."""

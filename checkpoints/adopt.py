@@ -1,4 +1,4 @@
-"""`oblivion adopt`: put this repository's code beside a published checkpoint's weights."""
+"""`oblivion adopt`: puts this repository's code beside the weights of a published model that it implements."""
 
 import shutil
 from pathlib import Path
@@ -14,6 +14,9 @@ from .reader import Reader
 from .source import Source
 from .writer import save_config
 
+# These are made by `fuse` and `attach`, and nobody else publishes them.
+UNPUBLISHED_MODEL_TYPES = ("oblivion", "oblivion_attached")
+
 
 def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Path:
     """Write the new folder `out`, which loads the checkpoint `source` with `trust_remote_code=True`.
@@ -26,26 +29,39 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
         out: The folder to create. It appears only once it is complete.
         revision: A Hub branch, tag or commit.
     """
-    out, published = require_new(out), Source(source, revision)
-    made_here = OWN["oblivion"], OWN["oblivion_attached"]
-    configs = [find(names[0]) for names in dict.fromkeys(OWN.values()) if names not in made_here]
-    if not any(config.reads(published.fields) for config in configs):
-        known = ", ".join(config.title for config in configs)
-        raise InputError(f"{source} has the model type {published.fields.get('model_type')!r}. adopt knows {known}.")
+    out = require_new(out)
+    published = Source(source, revision)
+    _require_implemented(published, source)
     if published.fields.get("quantization_config"):
         raise InputError(f"{source} is quantised. Adopt its full-precision checkpoint, and quantise that as it loads.")
     reader = Reader(published)
-    reader.shards(reader.stored())
+    reader.shards(reader.stored())  # this refuses a checkpoint that lacks tensors, before its shards are fetched
 
     with new_folder(out) as folder:
         published.save_companions(folder)
-        shards = published.fetch_weights()
-        with progress("Linking weights", len(shards)) as advance:
-            for shard in shards:
-                link(published.require(shard).resolve(), folder / shard)
-                advance(1)
-        if index := published.find(SAFE_WEIGHTS_INDEX_NAME):
-            shutil.copyfile(index, folder / index.name)
+        _link_weights(published, folder)
         reader.model.config.parents = {published.credit: published.revision}
         save_config(reader.model, folder)
     return out
+
+
+def _require_implemented(published: Source, given_name: PathLike) -> None:
+    config_classes = []
+    for model_type, (config_name, _) in OWN.items():
+        if model_type not in UNPUBLISHED_MODEL_TYPES and find(config_name) not in config_classes:
+            config_classes.append(find(config_name))
+    if not any(config_class.reads(published.fields) for config_class in config_classes):
+        stated_type = published.fields.get("model_type")
+        titles = ", ".join(config_class.title for config_class in config_classes)
+        raise InputError(f"{given_name} has the model type {stated_type!r}. adopt knows {titles}.")
+
+
+def _link_weights(published: Source, folder: Path) -> None:
+    shards = published.fetch_weights()
+    with progress("Linking weights", len(shards)) as advance:
+        for shard in shards:
+            link(published.require(shard).resolve(), folder / shard)  # the Hub's cache holds symbolic links
+            advance(1)
+    index = published.find(SAFE_WEIGHTS_INDEX_NAME)
+    if index:
+        shutil.copyfile(index, folder / index.name)

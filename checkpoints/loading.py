@@ -1,10 +1,13 @@
-"""Loads a checkpoint with the installed classes. The code that a checkpoint carries is never run."""
+"""Loads a checkpoint with the installed classes, and chooses its device and precision. Every command loads with this.
+
+The code that a checkpoint carries is never run.
+"""
 
 import copy
 import tempfile
 import weakref
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -15,6 +18,7 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    ProcessorMixin,
     initialization,
 )
 
@@ -25,35 +29,42 @@ from ..base_private import name_some
 from ..fast.switch import fast_paths_on
 from .source import Source
 
+if TYPE_CHECKING:
+    from ..utils.stock_media import StockProcessor
+
+REGISTERED_MODELS = (
+    "OblivionForCausalLM",
+    "Rnj1ForCausalLM",
+    "MuseSparkForCausalLM",
+    "Qwen3OmniForCausalLM",
+    "AttachedForCausalLM",
+)
+# Loading in fp32 needs this many times the weights' size in free memory: twice for themselves, and the rest for work.
+WIDENING_HEADROOM = 6
+MIN_WIDTH_FOR_CPU_BFLOAT16 = 512  # narrower models stay in fp32
+
 
 def register() -> None:
     """Make the Auto classes load our models with the installed code, in place of each checkpoint's copy.
 
     Step-3.5's model type is Transformers' own, and stays so. Load that one through `Step3p5ForCausalLM`.
     """
-    for model in map(
-        find,
-        (
-            "OblivionForCausalLM",
-            "Rnj1ForCausalLM",
-            "MuseSparkForCausalLM",
-            "Qwen3OmniForCausalLM",
-            "AttachedForCausalLM",
-        ),
-    ):
-        AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
-        AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
-        if model.config_class.model_type != "rnj1":
-            AutoModelForImageTextToText.register(model.config_class, model, exist_ok=True)
+    for name in REGISTERED_MODELS:
+        model_class = find(name)
+        config_class = model_class.config_class
+        AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
+        AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
+        if config_class.model_type != "rnj1":  # all the others can take pictures
+            AutoModelForImageTextToText.register(config_class, model_class, exist_ok=True)
 
 
-def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    """A model with shapes and dtypes but no weights."""
+def build_on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
+    """A model with shapes and dtypes but no weights. `config` is copied, since building a model changes it."""
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         return model_class._from_config(copy.deepcopy(config), **options)
 
 
-def spilling() -> tempfile.TemporaryDirectory:
+def temporary_offload_folder() -> tempfile.TemporaryDirectory[str]:
     """A folder for weights that fit nowhere but the disk."""
     return tempfile.TemporaryDirectory(prefix="oblivion-offload-")
 
@@ -61,21 +72,30 @@ def spilling() -> tempfile.TemporaryDirectory:
 def load_model(source: Source, *, offload: bool = True, widen: bool = False, **options: Any) -> PreTrainedModel:
     """The model, on the GPUs if there are any.
 
-    With `offload`, what does not fit goes to the CPU and the disk. `widen` is for long inputs: a CPU that only emulates
-    bf16 multiplies fp32 matrices some eight times as fast, so it loads in fp32 if memory allows.
+    Args:
+        offload: Whether what does not fit may go to the CPU and the disk. Training passes False, and then always gets
+            a model of its own, even if `source` was made from a loaded one.
+        widen: Whether to load in fp32 on a CPU that only emulates bf16, if memory allows. Such a CPU multiplies fp32
+            matrices some eight times as fast, which pays for long inputs.
+        options: Passed to `from_pretrained`.
     """
-    if source.loaded is not None and offload and not (source.device or source.dtype or source.loaded.training):
-        return source.loaded  # it will only be read
+    if source.loaded is not None and offload:
+        needs_changes = source.device or source.dtype or source.loaded.training
+        if not needs_changes:
+            return source.loaded
     source.fetch_weights()
-    options |= {"dtype": source.dtype} if source.dtype else {}
-    if source.device and "distributed_config" not in options:
-        options.setdefault("device_map", source.device)
-    emulated = not source.on_gpu and not torch.cpu._is_avx512_bf16_supported()
-    if widen and emulated and 6 * source.weight_bytes() < psutil.virtual_memory().available:
+
+    if source.dtype:
+        options["dtype"] = source.dtype
+    elif widen and _is_faster_in_float32(source):
         options.setdefault("dtype", torch.float32)
-    if (offload or torch.cuda.is_available()) and "distributed_config" not in options:
-        options.setdefault("device_map", "auto")
-    spill = spilling()
+    if "distributed_config" not in options:  # a sharded model places itself
+        if source.device:
+            options.setdefault("device_map", source.device)
+        elif offload or torch.cuda.is_available():
+            options.setdefault("device_map", "auto")
+
+    offload_folder = temporary_offload_folder()
     with blaming(source.name):
         model, report = language_model_class(source.config).from_pretrained(
             source.name,
@@ -83,7 +103,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
             config=source.config,
             use_safetensors=True,
             use_kernels=False,
-            offload_folder=spill.name,
+            offload_folder=offload_folder.name,
             output_loading_info=True,
             **options,
         )
@@ -91,47 +111,72 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
         raise InputError(f"{source.name} lacks tensors that its config calls for: {name_some(report['missing_keys'])}.")
     if not offload and any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"{source.name} does not fit in GPU memory, and offloaded weights cannot be trained.")
-    weakref.finalize(model, spill.cleanup)
+    weakref.finalize(model, offload_folder.cleanup)
     return model
 
 
-def quantized(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The options for `load_model` that quantise with bitsandbytes, except for the head and `spared` modules."""
+def _is_faster_in_float32(source: Source) -> bool:
+    if source.on_gpu or _cpu_has_bfloat16():
+        return False
+    return WIDENING_HEADROOM * source.weight_bytes() < psutil.virtual_memory().available
+
+
+def quantization_options(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, BitsAndBytesConfig]:
+    """The options for `load_model` that quantise with bitsandbytes, except for the head and the `spared` modules."""
     if quantize is None:
         return {}
     if quantize not in ("4bit", "8bit"):
         raise InputError(f"quantize must be 4bit or 8bit, not {quantize!r}.")
     if not find_spec("bitsandbytes"):
         raise InputError("Quantising needs the `quantize` extra, or `pip install bitsandbytes`.")
+    skipped_modules = None  # Transformers then spares the head by itself
+    if spared:
+        skipped_modules = [f".*{name}" for name in ("lm_head", *spared)]
     config = BitsAndBytesConfig(
-        **{f"load_in_{quantize}": True},
+        load_in_4bit=quantize == "4bit",
+        load_in_8bit=quantize == "8bit",
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
-        llm_int8_skip_modules=[f".*{name}" for name in ("lm_head", *spared)] if spared else None,
+        llm_int8_skip_modules=skipped_modules,
     )
     return {"quantization_config": config}
 
 
 def uses_bfloat16(source: Source) -> bool:
-    """Whether fitting multiplies in bf16: for a bf16 model on a GPU, or a wide one on a CPU that has bf16."""
-    if source.dtype or source.on_gpu:
-        return source.dtype == "bfloat16" if source.dtype else source.config.dtype == torch.bfloat16
-    wide = source.config.get_text_config().hidden_size >= 512
-    return fast_paths_on() and wide and torch.cpu._is_avx512_bf16_supported()
+    """Whether training multiplies in bf16: if `dtype` says so, for a bf16 model on a GPU, or if a CPU gains by it."""
+    if source.dtype:
+        return source.dtype == "bfloat16"
+    if source.on_gpu:
+        return source.config.dtype == torch.bfloat16
+    return _cpu_gains_by_bfloat16(source.config)
 
 
 def fast_precision(model: PreTrainedModel) -> torch.autocast:
-    """bf16 products for a wide model on a CPU that has them, as a context."""
-    wide = model.device.type == "cpu" and model.config.get_text_config().hidden_size >= 512
-    return torch.autocast("cpu", torch.bfloat16, wide and fast_paths_on() and torch.cpu._is_avx512_bf16_supported())
+    """A context in which a model on a CPU multiplies in bf16, if it gains by that. Otherwise it changes nothing."""
+    enabled = model.device.type == "cpu" and _cpu_gains_by_bfloat16(model.config)
+    return torch.autocast("cpu", torch.bfloat16, enabled)
 
 
-def media_processor(source: Source) -> Any:
-    """Our processor for this model, or else its own made to work like ours."""
-    if (processor := source.processor()) is None:
-        processor = source.stock_processor()
-        from ..utils.stock_media import StockProcessor  # it needs the `media` extra, as that has just shown
+def _cpu_gains_by_bfloat16(config: PreTrainedConfig) -> bool:
+    is_wide = config.get_text_config().hidden_size >= MIN_WIDTH_FOR_CPU_BFLOAT16
+    return is_wide and fast_paths_on() and _cpu_has_bfloat16()
 
-        return StockProcessor(processor)
-    return processor
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def media_processor(source: Source) -> "ProcessorMixin | StockProcessor":
+    """Our processor for this model, or else Transformers' own, wrapped so that it works like ours."""
+    processor = source.processor()
+    if processor is not None:
+        return processor
+    stock_processor = source.stock_processor()  # first, for its clear error if the import below would fail
+    from ..utils.stock_media import StockProcessor
+
+    return StockProcessor(stock_processor)
+
+
+on_meta = build_on_meta  # RENAMED
+quantized = quantization_options  # RENAMED

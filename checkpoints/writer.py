@@ -1,4 +1,7 @@
-"""Writes a stream of tensors as a sharded safetensors checkpoint, holding one shard at a time."""
+"""Writes a checkpoint from a stream of tensors, for the commands that make a model without holding it in memory.
+
+The weights become a sharded safetensors checkpoint, of which one shard is in memory at a time.
+"""
 
 import json
 import re
@@ -13,71 +16,80 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..modeling_oblivion import HEAD_MAPS
-from .source import Source, tensor_places
+from .source import Source, tensor_byte_ranges
 
 SHARD_BYTES = 1_000_000_000
 
 
+class ShardWriter:
+    """Collects tensors, and writes each shard once it is full. A tensor larger than a shard gets a file to itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pending: dict[str, Tensor] = {}
+        self._written: list[list[str]] = []  # the names of the tensors in each shard
+        self._total_bytes = 0
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        """Take the next tensor."""
+        pending_bytes = sum(pending.nbytes for pending in self._pending.values())
+        if pending_bytes + tensor.nbytes > SHARD_BYTES:
+            self._flush()
+        # Tensors that were split from a larger one share its memory, which safetensors refuses.
+        is_slice = tensor._base is not None and tensor._base.nbytes > tensor.nbytes
+        if is_slice:
+            tensor = tensor.clone()
+        self._pending[name] = tensor.contiguous()
+        self._total_bytes += tensor.nbytes
+        if tensor.nbytes > SHARD_BYTES:
+            self._flush()
+
+    def finish(self) -> None:
+        """Write what is left, give the files their final names, and index them if there are several."""
+        self._flush()
+        shard_count = len(self._written)
+        if shard_count == 1:
+            self._draft_path(0).rename(self.folder / SAFE_WEIGHTS_NAME)
+            return
+        weight_map: dict[str, str] = {}
+        for number, names in enumerate(self._written):
+            filename = f"model-{number + 1:05d}-of-{shard_count:05d}.safetensors"
+            self._draft_path(number).rename(self.folder / filename)
+            weight_map.update(dict.fromkeys(names, filename))
+        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
+        (self.folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+    def _draft_path(self, number: int) -> Path:
+        """A shard's final name holds the number of shards, which is known only at the end."""
+        return self.folder / str(number)
+
+    def _flush(self) -> None:
+        if self._pending:
+            save_file(self._pending, self._draft_path(len(self._written)), metadata={"format": "pt"})
+            self._written.append(list(self._pending))
+            self._pending = {}
+
+
 def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:
-    """A meta model's tensors, in the dtypes that loading gives them."""
-    precise = list(model._get_dtype_plan(model.config.dtype))
-    return {
-        name: tensor.float() if any(re.search(pattern, name) for pattern in precise) else tensor
-        for name, tensor in model.state_dict().items()
-    }
+    """The state dict of a model on the meta device, in the dtypes that loading gives: some modules stay in fp32."""
+    float32_patterns = list(model._get_dtype_plan(model.config.dtype))
+    layout = {}
+    for name, tensor in model.state_dict().items():
+        stays_float32 = any(re.search(pattern, name) for pattern in float32_patterns)
+        layout[name] = tensor.float() if stays_float32 else tensor
+    return layout
 
 
 def save_config(model: PreTrainedModel, folder: Path) -> None:
-    """Write the model's config, and the code that it points to, if that is ours."""
+    """Write the model's config. If the model is one of ours, also write the code that the config points to."""
     model.config.architectures = [type(model).__name__]
     if model._auto_class:
         custom_object_save(model, folder, config=model.config)
     model.config.save_pretrained(folder)
 
 
-class ShardWriter:
-    """Collects tensors until they fill a shard. A tensor larger than a shard gets a file to itself."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.pending: dict[str, Tensor] = {}
-        self.shards: list[list[str]] = []
-        self.total_size = 0
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        """Take the next tensor."""
-        if sum(x.nbytes for x in self.pending.values()) + tensor.nbytes > SHARD_BYTES:
-            self._flush()
-        # Parts split from one stored tensor share its memory, which safetensors refuses.
-        is_part = tensor._base is not None and tensor._base.nbytes > tensor.nbytes
-        self.pending[name] = (tensor.clone() if is_part else tensor).contiguous()
-        self.total_size += tensor.nbytes
-        if tensor.nbytes > SHARD_BYTES:
-            self._flush()
-
-    def finish(self) -> None:
-        """Write what is left, give the files their final names, and index them."""
-        self._flush()
-        if len(self.shards) == 1:
-            (self.folder / "0").rename(self.folder / SAFE_WEIGHTS_NAME)
-            return
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(self.shards):
-            filename = f"model-{number + 1:05d}-of-{len(self.shards):05d}.safetensors"
-            (self.folder / str(number)).rename(self.folder / filename)
-            weight_map |= dict.fromkeys(names, filename)
-        index = {"metadata": {"total_size": self.total_size}, "weight_map": weight_map}
-        (self.folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
-
-    def _flush(self) -> None:
-        if self.pending:
-            save_file(self.pending, self.folder / str(len(self.shards)), metadata={"format": "pt"})
-            self.shards.append(list(self.pending))
-            self.pending = {}
-
-
 def finish_copy(writer: ShardWriter, model: PreTrainedModel, source: Source) -> None:
-    """Complete a changed copy of `source`: the last shard, `model`'s config and code, and what lay beside them."""
+    """Complete a changed copy of `source`: the last shard, `model`'s config and code, and `source`'s other files."""
     writer.finish()
     save_config(model, writer.folder)
     source.save_companions(writer.folder)
@@ -85,18 +97,23 @@ def finish_copy(writer: ShardWriter, model: PreTrainedModel, source: Source) -> 
 
 
 def copy_calibration(source: Source, folder: Path) -> None:
-    """Keep what `oblivion fuse --calibrate` left beside the weights, if anything."""
-    if head_maps := source.find(HEAD_MAPS):
+    """Copy the file that `oblivion fuse --calibrate` leaves beside the weights for training, if there is one."""
+    calibration = source.find(HEAD_MAPS)
+    if calibration:
         (folder / HEAD_MAPS).parent.mkdir()
-        shutil.copyfile(head_maps, folder / HEAD_MAPS)
+        shutil.copyfile(calibration, folder / HEAD_MAPS)
 
 
-def overwrite(draft: Source, tensors: dict[str, Tensor]) -> None:
-    """Give some small tensors of a checkpoint that is still being written new values, in place."""
+def overwrite_tensors(draft: Source, tensors: dict[str, Tensor]) -> None:
+    """Give some tensors of an unfinished checkpoint new values of the same shape, without writing its shards again."""
     for name, tensor in tensors.items():
-        with draft.open(draft.shard_of[name]) as shard:
-            stored = tensor.to(shard.get_tensor(name).dtype).contiguous().view(torch.uint8)
-        with draft.require(draft.shard_of[name]).open("r+b") as file:
-            start, places = tensor_places(file)
-            file.seek(start + places[name][0])
-            file.write(stored.numpy().tobytes())
+        filename = draft.shard_of[name]
+        with draft.open(filename) as shard:
+            stored_dtype = shard.get_tensor(name).dtype
+        raw_bytes = tensor.to(stored_dtype).contiguous().view(torch.uint8)  # NumPy has no bf16
+        with draft.require(filename).open("r+b") as file:
+            file.seek(tensor_byte_ranges(file)[name].start)
+            file.write(raw_bytes.numpy().tobytes())
+
+
+overwrite = overwrite_tensors  # RENAMED
