@@ -1,4 +1,7 @@
-"""The config of a text model to which pretrained encoders are attached. Its parts are Transformers' own configs."""
+"""The config of a text model to which `oblivion attach` has added pretrained encoders for pictures or sound.
+
+Its three parts are Transformers' own configs. A projector is the small learnt map from an encoder to the text model.
+"""
 
 import copy
 import math
@@ -21,7 +24,7 @@ class AttachedConfig(NestedConfig):
         image_tokens: How many tokens stand for a picture or a frame. A square number.
         frames_per_token: How many of the audio encoder's frames, usually of 20 ms, make a token.
         projector_hidden_size: By default, twice the width of the text.
-        media_scale: Media enters the stack with this RMS. `attach` sets it to that of the text embeddings.
+        media_scale: The RMS with which media enters the text stack. `attach` sets it to that of the text embeddings.
         head: The `scale` and `softcap` of the logits.
         origins: The `name`, `revision` and `fingerprint` of the text model and of each encoder, for `extract`.
     """
@@ -33,6 +36,7 @@ class AttachedConfig(NestedConfig):
         "audio_config": SubConfigSpec(AutoConfig, model_type="whisper", optional=True),
     }
 
+    # Each part may be given as a dict or None, and `__post_init__` turns it into a config.
     text_config: Any = None
     vision_config: Any = None
     audio_config: Any = None
@@ -43,23 +47,32 @@ class AttachedConfig(NestedConfig):
     video_token_id: int | None = None
     audio_token_id: int | None = None
     media_scale: float = 1.0
-    head: Any = None
-    origins: Any = None
+    head: dict | None = None
+    origins: dict | None = None
     tie_word_embeddings: bool | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self.text_config = text = text_config_under_towers(self.text_config or {"model_type": "llama"})
-        self.vision_config, self.audio_config = (
-            x and copy.deepcopy(build_config(x)) for x in (self.vision_config, self.audio_config)
-        )
+        # All three are copied, since the caller's configs may belong to live models.
+        self.text_config = text_config_under_towers(self.text_config or {"model_type": "llama"})
+        if self.vision_config:
+            self.vision_config = copy.deepcopy(build_config(self.vision_config))
+        if self.audio_config:
+            self.audio_config = copy.deepcopy(build_config(self.audio_config))
+
         is_square = self.image_tokens > 0 and math.isqrt(self.image_tokens) ** 2 == self.image_tokens
         require(is_square, f"image_tokens must be a square number, such as 16 or 64, not {self.image_tokens}.")
-        whole = getattr(self.audio_config, "max_source_positions", 0) % self.frames_per_token == 0
-        require(whole, f"The audio encoder's frames do not divide into tokens of {self.frames_per_token}.")
-        self.projector_hidden_size = self.projector_hidden_size or 2 * text.hidden_size
-        self.head = self.head or {"scale": 1.0, "softcap": getattr(text, "final_logit_softcapping", None)}
+        window_frames = getattr(self.audio_config, "max_source_positions", 0)  # only Whisper has a fixed window
+        require(
+            window_frames % self.frames_per_token == 0,
+            f"The audio encoder's frames do not divide into tokens of {self.frames_per_token}.",
+        )
+
+        if not self.projector_hidden_size:
+            self.projector_hidden_size = 2 * self.text_config.hidden_size
+        if not self.head:
+            self.head = {"scale": 1.0, "softcap": getattr(self.text_config, "final_logit_softcapping", None)}
         if self.tie_word_embeddings is None:
-            self.tie_word_embeddings = getattr(text, "tie_word_embeddings", False)
+            self.tie_word_embeddings = getattr(self.text_config, "tie_word_embeddings", False)
         super().__post_init__(**kwargs)
 
 

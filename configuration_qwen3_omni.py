@@ -1,4 +1,8 @@
-"""The config of Qwen3-Omni's thinker. Its parts are Transformers' own configs."""
+"""The config of Qwen3-Omni's thinker, the part of that model that reads media and writes text.
+
+Its three parts are Transformers' own configs. How many tokens a sound makes is settled here too, because both the model
+and the processor must know that.
+"""
 
 import math
 from typing import Any
@@ -7,19 +11,31 @@ from transformers import Qwen3OmniMoeAudioEncoderConfig, Qwen3OmniMoeTextConfig,
 
 from .base_config import NestedConfig, require
 
+# The audio encoder convolves a clip in chunks of one second. Three convolutions each halve the number of frames.
+CHUNK_FRAMES = 100
+FRAMES_PER_TOKEN = 8
+CHUNK_TOKENS = math.ceil(CHUNK_FRAMES / FRAMES_PER_TOKEN)
+
+
+def count_audio_tokens(frames: int) -> int:
+    """How many tokens a clip of so many mel frames makes."""
+    whole_chunks, remaining_frames = divmod(frames, CHUNK_FRAMES)
+    return whole_chunks * CHUNK_TOKENS + math.ceil(remaining_frames / FRAMES_PER_TOKEN)
+
 
 class Qwen3OmniConfig(NestedConfig):
     """The thinker of Qwen3-Omni. It reads the thinker's published config, or the whole model's."""
 
     model_type = "oblivion_qwen3_omni"
     title = "Qwen3-Omni"
-    head = {"softcap": None}
+    head = {"softcap": None}  # the logits are neither scaled nor capped
     sub_configs_defaults = {
         "text_config": Qwen3OmniMoeTextConfig,
         "vision_config": Qwen3OmniMoeVisionEncoderConfig,
         "audio_config": Qwen3OmniMoeAudioEncoderConfig,
     }
 
+    # Each part may be given as a dict or None, and `__post_init__` turns it into a config.
     text_config: Any = None
     vision_config: Any = None
     audio_config: Any = None
@@ -32,12 +48,18 @@ class Qwen3OmniConfig(NestedConfig):
     tie_word_embeddings: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if thinker := kwargs.pop("thinker_config", None):
+        thinker_fields = kwargs.pop("thinker_config", None)
+        if thinker_fields:
+            # This is the whole model's config. Take the thinker's fields, and drop the parts that make speech.
             kwargs = {key: value for key, value in kwargs.items() if not key.startswith(("talker", "code2wav"))}
-            for name in vars(self).keys() & {name for name, value in thinker.items() if value is not None}:
-                setattr(self, name, thinker[name])
+            for name, value in thinker_fields.items():
+                if name in vars(self) and value is not None:
+                    setattr(self, name, value)
         super().__post_init__(**kwargs)
-        require(self.audio_config.n_window == 50, "audio_config.n_window must be 50: token counts rest on it.")
+        require(
+            self.audio_config.n_window == CHUNK_FRAMES // 2,
+            f"audio_config.n_window must be {CHUNK_FRAMES // 2}: the number of tokens for a sound depends on it.",
+        )
 
     @classmethod
     def reads(cls, fields: dict[str, Any]) -> bool:
@@ -45,12 +67,15 @@ class Qwen3OmniConfig(NestedConfig):
         return fields.get("model_type") in (cls.model_type, "qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
     def published_fields(self) -> dict[str, Any]:
-        """As Transformers' own thinker reads it. vLLM needs two more of the published fields."""
-        fields, vision = self.to_diff_dict(), self.vision_config
-        side = math.isqrt(vision.num_position_embeddings) * vision.patch_size
-        fields["vision_config"] |= {"image_size": side, "apply_vit_abs_pos_embed": True}
-        architectures = ["Qwen3OmniMoeThinkerForConditionalGeneration"]
-        return fields | {"model_type": "qwen3_omni_moe_thinker", "architectures": architectures}
+        """The config.json for Transformers' own thinker."""
+        fields = self.to_diff_dict()
+        fields["model_type"] = "qwen3_omni_moe_thinker"
+        fields["architectures"] = ["Qwen3OmniMoeThinkerForConditionalGeneration"]
+        # The published file has two fields that Transformers ignores, and that vLLM needs.
+        patches_per_side = math.isqrt(self.vision_config.num_position_embeddings)
+        fields["vision_config"]["image_size"] = patches_per_side * self.vision_config.patch_size
+        fields["vision_config"]["apply_vit_abs_pos_embed"] = True
+        return fields
 
 
 Qwen3OmniConfig.register_for_auto_class()

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from .base_errors import InputError
 from .omni_media import Video
 from .omni_processing import OmniProcessor, Options
-from .qwen3_omni_towers import CHUNK_TOKENS, audio_tokens
+from .configuration_qwen3_omni import CHUNK_TOKENS, count_audio_tokens
 
 FRAME_TOKENS = 128, 768  # the fewest and most for a frame
 FPS = 2.0
@@ -72,7 +72,7 @@ class Qwen3OmniProcessor(OmniProcessor):
         return features, torch.ones(features.shape[1], dtype=torch.int32)
 
     def _audio_tokens(self, samples: int) -> int:
-        return audio_tokens(max(1, samples // self.feature_extractor.hop_length))
+        return count_audio_tokens(max(1, samples // self.feature_extractor.hop_length))
 
     def _video_text(self, video: Video, groups: int, tokens: int, sound: int | None, tensors: dict[str, list]) -> str:
         kept_per_second = len(video.frames) * (video.fps or 1) / video.count

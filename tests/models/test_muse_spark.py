@@ -8,7 +8,7 @@ from PIL import Image
 
 import oblivion
 from oblivion import InputError, omni_windows
-from oblivion.muse_spark_towers import share_out
+from oblivion.modeling_muse_spark import assign_to_ranks
 from oblivion.processing_muse_spark import RELEASED_VIDEO
 
 
@@ -135,7 +135,7 @@ def test_the_layers_attend_once_each_and_read_nothing_back(monkeypatch):
 
 
 def test_items_are_shared_out_by_falling_size():
-    assert share_out([391, 64, 2520, 64, 1369, 1000], 2) == [[2, 1, 3], [4, 5, 0]]
+    assert assign_to_ranks([391, 64, 2520, 64, 1369, 1000], 2) == [[2, 1, 3], [4, 5, 0]]
 
 
 @pytest.mark.parametrize(
