@@ -1,7 +1,6 @@
 """The config of Qwen3-Omni's thinker, the part of that model that reads media and writes text.
 
-Its three parts are Transformers' own configs. How many tokens a sound makes is settled here too, because both the model
-and the processor must know that.
+Its three parts are Transformers' own configs.
 """
 
 import math
@@ -10,17 +9,7 @@ from typing import Any
 from transformers import Qwen3OmniMoeAudioEncoderConfig, Qwen3OmniMoeTextConfig, Qwen3OmniMoeVisionEncoderConfig
 
 from .base_config import NestedConfig, require
-
-# The audio encoder convolves a clip in chunks of one second. Three convolutions each halve the number of frames.
-CHUNK_FRAMES = 100
-FRAMES_PER_TOKEN = 8
-CHUNK_TOKENS = math.ceil(CHUNK_FRAMES / FRAMES_PER_TOKEN)
-
-
-def count_audio_tokens(frames: int) -> int:
-    """How many tokens a clip of so many mel frames makes."""
-    whole_chunks, remaining_frames = divmod(frames, CHUNK_FRAMES)
-    return whole_chunks * CHUNK_TOKENS + math.ceil(remaining_frames / FRAMES_PER_TOKEN)
+from .qwen3_omni_audio import CHUNK_FRAMES
 
 
 class Qwen3OmniConfig(NestedConfig):

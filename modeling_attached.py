@@ -4,7 +4,7 @@ A stock encoder runs on one item at a time, and its states are pooled into one v
 small MLP, maps those to the width of the text. They then replace the embeddings of markers, the placeholder tokens that
 the processor writes. omni_model.py does that.
 
-Only the projectors are new. The pooling has no weights, so `oblivion train` can keep an encoder's output between epochs.
+Only the projectors are new. The pooling has no weights, so `oblivion train` can reuse an encoder's output each epoch.
 """
 
 import inspect
@@ -42,7 +42,7 @@ class Encoder(nn.Module):
         if "add_pooling_layer" in inspect.signature(model_class).parameters:
             options["add_pooling_layer"] = False
         self.model = model_class._from_config(config, dtype=torch.get_default_dtype(), **options)
-        # Whisper freezes its position embeddings, but only a sharded load keeps them frozen. This makes all loads agree.
+        # Whisper freezes its position embeddings, but only a sharded load keeps them so. This makes all loads agree.
         self.model.requires_grad_()
         self.width = states_per_token * config.hidden_size
 

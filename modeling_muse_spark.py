@@ -68,7 +68,9 @@ IMAGE_ARGUMENTS = VisualArguments("pixel_values", "image_grid_thw", "image_sizes
 VIDEO_ARGUMENTS = VisualArguments("pixel_values_videos", "video_grid_thw", "video_sizes", has_frames=True)
 
 
-def _split_items(values: Tensors, shapes: list[list[int]] | None, ndim: int, name: str, sizes_name: str) -> list[Tensor]:
+def _split_items(
+    values: Tensors, shapes: list[list[int]] | None, ndim: int, name: str, sizes_name: str
+) -> list[Tensor]:
     """Items of `ndim` axes each, from lists and stacks of them, or from a flat buffer and their `shapes`."""
     if isinstance(values, Sequence):
         items = []
@@ -274,7 +276,7 @@ class PackedAudioLayer(GradientCheckpointingLayer, MuseSparkAudioLayer):
     """Transformers' layer of causal convolutions, for clips laid end to end."""
 
     def forward(self, hidden_states: Tensor, clip_of_token: Tensor, clip_count: int) -> Tensor:
-        """`hidden_states` is [1, steps, channels]. `clip_of_token` has the clip's index for each of the final tokens."""
+        """`hidden_states` is [1, steps, channels]. `clip_of_token` has the clip's index for each final token."""
         hidden_states = self.patch_embedder(hidden_states)
         steps = hidden_states.shape[1]
         device = hidden_states.device

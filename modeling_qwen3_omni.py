@@ -29,7 +29,8 @@ from transformers.utils import ModelOutput
 
 from .base_attention import document_starts
 from .base_loss import LossPlan
-from .configuration_qwen3_omni import CHUNK_FRAMES, CHUNK_TOKENS, Qwen3OmniConfig, count_audio_tokens
+from .configuration_qwen3_omni import Qwen3OmniConfig
+from .qwen3_omni_audio import CHUNK_FRAMES, CHUNK_TOKENS, count_audio_tokens
 from .omni_model import (
     BLANK_AUDIO,
     BLANK_IMAGE,

@@ -1,147 +1,167 @@
-"""What our processors share: matching media to markers, padding, conversations, and the collator."""
+"""The base of our processors, which turn prompts or conversations with media into a model's inputs.
 
+A prompt has one marker, a placeholder token, for each item: each picture, video or sound. The processor loads the item,
+adds its tensors to the batch, and expands the marker into as many as the model makes features for it, along with any
+delimiters and timestamps. A subclass supplies what differs by model, in the methods at the end of `OmniProcessor`.
+"""
+
+import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchFeature, ProcessorMixin
+from transformers import (
+    BaseImageProcessor,
+    BaseVideoProcessor,
+    BatchFeature,
+    FeatureExtractionMixin,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 from transformers.processing_utils import MultiModalData
 
-from .base_chat import Messages, encode, render, spoken_versions
+from .base_chat import Encoded, assistant_spans, encode, render
+from .base_conversation import MEDIA_KINDS, Conversation, MediaKind, Messages
 from .base_errors import InputError
 from .base_loss import IGNORED
-from .omni_media import Video, is_file, load_audio, load_image, load_video
-
-KINDS = ("image", "video", "audio")
-PADDING = ("padding", "max_length", "pad_to_multiple_of", "padding_side", "return_attention_mask")
-OPTIONS = (
-    *(*PADDING, "truncation", "add_special_tokens", "return_tensors", "return_mm_token_type_ids"),
-    *("max_image_tokens", "max_video_frame_tokens", "fps", "num_frames", "video_metadata"),
-    *("load_audio_from_video", "use_audio_in_video", "sampling_rate"),
+from .omni_arguments import (
+    ARGUMENT_NAMES,
+    OPTION_NAMES,
+    MediaByKind,
+    ProcessorOptions,
+    list_items,
+    match_to_markers,
+    read_options,
+    separate_media,
 )
-Options = dict[str, Any]
+from .omni_media import MediaSource, Picture, Video, load_audio, load_image, load_soundtrack, load_video
+
+SubProcessor: TypeAlias = BaseImageProcessor | BaseVideoProcessor | FeatureExtractionMixin
+MediaTensors = dict[str, list[Tensor]]  # a defaultdict: for each argument of the model, the tensor of each item so far
+
+NO_TOKEN_ID = -1  # for a marker that the tokenizer lacks
 
 
 @dataclass
-class Row:
-    """One prompt as tokens. `ends` are their character offsets, and `spans` the stretches that stand for media."""
+class Prompt:
+    """One row of a batch, while each item still has a single marker."""
+
+    tokens: Encoded
+    media: MediaByKind
+    reply_spans: list[range] = field(default_factory=list)  # the character offsets at which the replies' tokens end
+
+
+@dataclass
+class ExpandedPrompt:
+    """One row of a batch, with each marker replaced by all the tokens of its item."""
 
     ids: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    spans: list[range] = field(default_factory=list)
+    in_reply: list[int] = field(default_factory=list)  # for each token, 1 if it belongs to a reply, or else 0
+    media_spans: list[range] = field(default_factory=list)  # the tokens of each item
 
 
-def _options(given: Options) -> Options:
-    options = {key: value for key, value in given.items() if not key.endswith("_kwargs")}
-    for key in given.keys() - options.keys():
-        options |= _options(given[key] or {})
-    if unknown := sorted(options.keys() - set(OPTIONS)):
-        raise InputError(f"The processor has no option {unknown[0]!r}. It takes {', '.join(OPTIONS)}.")
-    for name in ("max_image_tokens", "max_video_frame_tokens", "fps", "num_frames", "max_length"):
-        if options.get(name) is not None and not options[name] > 0:
-            raise InputError(f"{name} must be above 0, not {options[name]}.")
-    return {key: value for key, value in options.items() if value is not None}
+class VideoTokens(NamedTuple):
+    """How many markers a video needs. The model reads its frames in groups, usually pairs."""
+
+    groups: int
+    per_group: int
+    sound: int | None  # None if the video has no sound, or if that was not asked for
 
 
-def _is_item(kind: str, value: Any) -> bool:
-    if not isinstance(value, list | tuple):
-        return not (kind != "audio" and getattr(value, "ndim", 0) > 3 + (kind == "video"))
-    if not value or kind == "image" or isinstance(value[0], list | tuple | None):
-        return False
-    if kind == "audio":
-        return isinstance(value[0], int | float | np.number)
-    return not is_file(value[0]) and not isinstance(value[0], dict) and getattr(value[0], "ndim", 3) <= 3  # frames
+def _stated_frame_rates(options: ProcessorOptions) -> Iterator[float | None]:
+    """The `fps` that the caller states for each video of the batch in turn, and then None for ever."""
+    for metadata in options.get("video_metadata", []):
+        yield metadata.get("fps") if isinstance(metadata, dict) else getattr(metadata, "fps", None)
+    while True:
+        yield None
 
 
-def _items(kind: str, value: Any) -> list:
-    return [] if value is None else [value] if _is_item(kind, value) else [x for y in value for x in _items(kind, y)]
+def _append_tensors(outputs: Mapping[str, object], tensors: MediaTensors) -> None:
+    for name, value in outputs.items():
+        if isinstance(value, Tensor):
+            tensors[name].append(value)
 
 
-def _by_row(kind: str, given: Any, counts: list[int], marker: str) -> list[list]:
-    """Each prompt's items. They come as a list for each prompt, or in one list for all."""
-    listed = isinstance(given, list | tuple) and not _is_item(kind, given) and len(given) == len(counts)
-    if listed and not all(x is not None and _is_item(kind, x) for x in given):
-        rows = [_items(kind, x) for x in given]
-    elif len(items := _items(kind, given)) == sum(counts):
-        rows = [[items.pop(0) for _ in range(count)] for count in counts]
-    else:
-        raise InputError(f"The text has {sum(counts)} {marker} markers, and comes with {len(items)} {kind} items.")
-    for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
-        if len(row) != count:
-            raise InputError(f"Prompt {index} has {count} {marker} markers, and comes with {len(row)} {kind} items.")
-    return rows
-
-
-def split_media(messages: Messages, spare: dict[str, list] | None = None) -> tuple[Messages, dict[str, list]]:
-    """The messages with bare media parts, and the media of each kind in order. `spare` serves parts that hold none."""
-    bare, media, spare = [], defaultdict(list), {kind: list(items) for kind, items in (spare or {}).items()}
-    for message in messages:
-        parts = []
-        for part in message["content"] if isinstance(message.get("content"), list) else []:
-            kind = str(part.get("type") if isinstance(part, dict) else None).removesuffix("_url")
-            if kind not in (*KINDS, "text"):
-                raise InputError(f"A part of a message needs the type text, image, video or audio, not {kind}.")
-            parts.append({"type": "text", "text": part.get("text") or ""} if kind == "text" else {"type": kind})
-            sources = [part[key] for key in (kind, "path", "url", "bytes", f"{kind}_url") if part.get(key) is not None]
-            if kind != "text" and (sources := sources or [spare[kind].pop(0) for _ in spare.get(kind, [])[:1]]):
-                media[kind].append(sources[0].get("url", sources[0]) if isinstance(sources[0], dict) else sources[0])
-        bare.append(message | {"content": parts} if parts else message)
-    return bare, media
+def _pad_last_axis(clips: list[Tensor]) -> Tensor:
+    """Stack tensors whose last axis is time, with zeros after the shorter ones."""
+    return pad_sequence([clip.movedim(-1, 0) for clip in clips], batch_first=True).movedim(1, -1)
 
 
 class OmniProcessor(ProcessorMixin):
     """A subclass says how large each kind of media becomes, and which tokens stand for it."""
 
+    # The markers.
     image_token: str
     video_token: str
     audio_token: str
-    other_tokens: tuple[str, ...]
+    other_tokens: tuple[str, ...]  # the delimiters around and within media
+
+    # The model's arguments for sound, and for the mask that is 0 at its padding.
+    audio_input_name: str
+    audio_mask_name: str
 
     def __init__(
         self,
-        image_processor: Any = None,
-        video_processor: Any = None,
-        tokenizer: Any = None,
-        feature_extractor: Any = None,
+        image_processor: BaseImageProcessor | None = None,
+        video_processor: BaseVideoProcessor | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        feature_extractor: FeatureExtractionMixin | None = None,
         chat_template: str | None = None,
     ) -> None:
-        parts = {
+        if tokenizer is None:
+            raise InputError(f"{type(self).__name__} needs a tokenizer.")
+        given = {
             "image_processor": image_processor,
             "video_processor": video_processor,
             "feature_extractor": feature_extractor,
         }
-        parts = {name: part or self._released(name) for name, part in parts.items() if name in self.get_attributes()}
-        super().__init__(**parts, tokenizer=tokenizer, chat_template=chat_template or tokenizer.chat_template)
+        sub_processors = {}
+        for name, sub_processor in given.items():
+            if name in self.get_attributes():  # those that the subclass's own `__init__` names
+                sub_processors[name] = sub_processor or self._default_sub_processor(name)
+        super().__init__(**sub_processors, tokenizer=tokenizer, chat_template=chat_template or tokenizer.chat_template)
 
     def __call__(
-        self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+        self,
+        images: MediaSource = None,
+        text: str | Sequence[str] | None = None,
+        videos: MediaSource = None,
+        audio: MediaSource = None,
+        **kwargs: Any,
     ) -> BatchFeature:
-        """Model inputs for prompts that hold a marker for each item of media.
+        """The model's inputs for prompts that hold a marker for each item of media.
 
         Text options are the tokenizer's, and never touch media: a prompt is refused if truncation would cut into any.
 
         Args:
             images: One item, a list for all prompts, or a list (or None) for each prompt. So are `videos` and `audio`.
-            kwargs: Any of `OPTIONS`. `sampling_rate` is that of bare arrays, and `video_metadata` gives the `fps` of
-                bare frames. `fps` and `num_frames` say how many frames to keep.
+            kwargs: Any of `ProcessorOptions`. `sampling_rate` is that of bare arrays, and `video_metadata` gives the
+                `fps` of bare frames. `fps` and `num_frames` say how many frames to keep.
         """
-        options, texts = _options(kwargs), [text] if isinstance(text, str) else text
+        options = read_options(kwargs)
+        texts = [text] if isinstance(text, str) else text
         if not texts:
             raise InputError("The processor needs text, with a marker for each item of media.")
-        bos = self.tokenizer.bos_token
-        tokens = [
-            encode(self.tokenizer, x, options.get("add_special_tokens", not (bos and x.startswith(bos)))) for x in texts
-        ]
-        given, media = {"image": images, "video": videos, "audio": audio}, {}
-        for kind, (marker, id) in self._markers().items():
-            media[kind] = _by_row(kind, given[kind], [ids.count(id) for ids, _ in tokens], marker)
-        by_row = [{kind: media[kind][row] for kind in KINDS} for row in range(len(texts))]
-        return self._batch(list(zip(tokens, by_row, strict=True)), options)
+
+        prompts = []
+        bos_token = self.tokenizer.bos_token
+        for prompt_text in texts:
+            has_bos = bool(bos_token) and prompt_text.startswith(bos_token)  # as it does if a chat template wrote it
+            tokens = encode(self.tokenizer, prompt_text, options.get("add_special_tokens", not has_bos))
+            prompts.append(Prompt(tokens, media={}))
+
+        for kind, media in zip(MEDIA_KINDS, (images, videos, audio), strict=True):
+            marker_counts = [prompt.tokens.ids.count(self._marker_id(kind)) for prompt in prompts]
+            items_by_prompt = match_to_markers(kind, media, marker_counts, self._marker(kind))
+            for prompt, items in zip(prompts, items_by_prompt, strict=True):
+                prompt.media[kind] = items
+        return self._make_batch(prompts, options)
 
     def apply_chat_template(
         self,
@@ -152,242 +172,317 @@ class OmniProcessor(ProcessorMixin):
         return_assistant_tokens_mask: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As in Transformers, with media read by our loader. The assistant's mask needs no markup in the template."""
-        options = _options({key: kwargs.pop(key) for key in (*OPTIONS, "processor_kwargs") if key in kwargs})
-        kwargs["chat_template"] = self._resolve_chat_template(chat_template)
+        """As in Transformers, but our loaders read the media, and the assistant's mask needs no markup in the template.
+
+        `conversation` is a list of messages, or a batch of those. `kwargs` holds the processor's options, and whatever
+        the template takes.
+        """
+        option_names = [name for name in kwargs if name in (*OPTION_NAMES, "processor_kwargs")]
+        options = read_options({name: kwargs.pop(name) for name in option_names})
+        template = self._resolve_chat_template(chat_template)
         is_batch = not isinstance(conversation[0], dict)
-        chats = [split_media(getattr(x, "messages", x)) for x in (conversation if is_batch else [conversation])]
-        texts = [render(self.tokenizer, messages, **kwargs) for messages, _ in chats]
+        chats = conversation if is_batch else [conversation]
+
+        texts = []
+        prompts = []
+        for chat in chats:
+            messages, media = separate_media(getattr(chat, "messages", chat))  # `pipeline` wraps them in a `Chat`
+            text = render(self.tokenizer, messages, template, **kwargs)
+            texts.append(text)
+            if tokenize:
+                prompt = Prompt(encode(self.tokenizer, text), media)
+                if return_assistant_tokens_mask:
+                    prompt.reply_spans = self._reply_spans(text, messages, chat_template=template, **kwargs)
+                prompts.append(prompt)
+
         if not tokenize:
             return texts if is_batch else texts[0]
-        spoken = None
-        if return_assistant_tokens_mask:
-            kwargs.pop("add_generation_prompt", None)
-            versions = [list(spoken_versions(self.tokenizer, messages, **kwargs)) for messages, _ in chats]
-            spoken = [
-                [x for start, _, spans in found if text.startswith(start) for x in spans]
-                for text, found in zip(texts, versions, strict=True)
-            ]
-        rows = [(encode(self.tokenizer, text), media) for text, (_, media) in zip(texts, chats, strict=True)]
-        batch = self._batch(rows, options, spoken)
+        batch = self._make_batch(prompts, options, with_assistant_masks=return_assistant_tokens_mask)
         return batch if return_dict else batch["input_ids"]
+
+    def _reply_spans(self, text: str, messages: Messages, /, **template_options: Any) -> list[range]:
+        """Where the replies stand in `text`. A reply that the template rewrote once another followed is left out."""
+        template_options.pop("add_generation_prompt", None)
+        spans = []
+        for version in assistant_spans(self.tokenizer, Conversation.from_options(messages, **template_options)):
+            if text.startswith(version.text):
+                spans += version.spans
+        return spans
 
     def collate(self, samples: list[dict[str, Any]], **kwargs: Any) -> dict[str, Tensor]:
         """A `data_collator` for `Trainer`, with labels on the assistant's turns. Samples may differ in modalities.
 
         Args:
-            samples: Each has `messages`, or else `text` to learn whole. Media stands in the messages' parts, or in the
-                sample's `images`, `videos` and `audio`.
+            samples: Each has `messages`, or else a `text` that is learnt whole. Media stands in the messages' parts, or
+                in the sample's `images`, `videos` and `audio`.
             kwargs: As for a call of the processor.
         """
-        rows: list[tuple[Any, dict]] = []
-        spoken = []
+        prompts = []
         for sample in samples:
             if sample.get("messages") is None:
-                ids, ends = encode(
-                    self.tokenizer,
-                    render(self.tokenizer, [{"content": sample["text"]}], "{{ messages[0].content }}"),
-                    True,
-                )
-                rows.append(((ids, ends), {}))
-                spoken.append([range(1, len(sample["text"]) + 1)])
-                continue
-            spare = {
-                kind: _items(kind, sample.get(key))
-                for kind, key in zip(KINDS, ("images", "videos", "audio"), strict=True)
-            }
-            messages, template = sample["messages"], self._resolve_chat_template(None)
-            options = {"chat_template": template, "tools": sample.get("tools")}
-            if not (versions := list(spoken_versions(self.tokenizer, split_media(messages)[0], **options))):
-                raise InputError('A conversation has no "assistant" reply to learn from.')
-            for text, length, spans in versions:
-                rows.append((encode(self.tokenizer, text), split_media(messages[:length], spare)[1]))
-                spoken.append(spans)
-        batch = self._batch(
-            rows, {"padding": True, "padding_side": "right"} | _options(kwargs) | {"return_tensors": "pt"}, spoken
-        )
-        labels = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORED)
-        return {**batch, "labels": labels.masked_fill(batch["attention_mask"].cumsum(-1) == 1, IGNORED)}
-
-    def _markers(self) -> dict[str, tuple[str, int]]:
-        added = self.tokenizer.added_tokens_encoder
-        return {kind: (marker := getattr(self, f"{kind}_token"), added.get(marker, -1)) for kind in KINDS}
-
-    def _batch(self, prompts: list[tuple[Any, dict]], options: Options, spoken: Any = None) -> BatchFeature:
-        tensors: dict[str, list] = defaultdict(list)
-        metadata = iter(options.get("video_metadata", []))
-        rows = [
-            self._expand(tokens, media, tensors, options | {"video_metadata": metadata}) for tokens, media in prompts
-        ]
-        if options.get("truncation") not in (None, False, "do_not_truncate"):
-            rows = [self._truncate(row, options.get("max_length", self.tokenizer.model_max_length)) for row in rows]
-        padding = {"padding": False, "padding_side": self._padding_side()} | {
-            key: options[key] for key in PADDING if key in options
-        }
-        if padding["padding"] != "max_length":
-            padding.pop("max_length", None)
-        data = dict(self.tokenizer.pad({"input_ids": [row.ids for row in rows]}, verbose=False, **padding))
-        if spoken is not None:
-            data["assistant_masks"] = []
-            for row, spans, padded in zip(rows, spoken, data["input_ids"], strict=True):
-                mask = [int(any(end in span for span in spans)) for end in row.ends]
-                gap = [0] * (len(padded) - len(row.ids))
-                data["assistant_masks"].append(gap + mask if padding["padding_side"] == "left" else mask + gap)
-        for name, values in tensors.items():
-            if name in self._audio_names():  # padded along their last axis
-                data[name] = pad_sequence([x.movedim(-1, 0) for x in values], batch_first=True).movedim(1, -1)
+                prompts.append(self._text_prompt(sample["text"]))
             else:
-                data[name] = torch.cat(values)
-        return BatchFeature(data, tensor_type=options.get("return_tensors"))
+                prompts += self._conversation_prompts(sample)
 
-    def _expand(self, tokens: Any, media: dict, tensors: dict[str, list], options: Options) -> Row:
-        """Load each item, add its tensors to `tensors`, and put its tokens in place of its marker."""
-        (ids, ends), row, markers = tokens, Row(), self._markers()
-        for kind, (marker, id) in markers.items():
-            _by_row(kind, [media.get(kind, [])], [ids.count(id)], marker)
-        waiting = {id: (kind, iter(media.get(kind, []))) for kind, (_, id) in markers.items()}
-        for id, end in zip(ids, ends, strict=True):
-            tokens = [id]
-            if id in waiting:
-                kind, sources = waiting[id]
-                text = getattr(self, f"_read_{kind}")(next(sources), tensors, options)
-                if absent := [
-                    x for x in self.other_tokens if x in text and x not in self.tokenizer.added_tokens_encoder
-                ]:
-                    raise InputError(f"The tokenizer lacks {absent[0]}, and would spell it out as text.")
-                tokens, end = encode(self.tokenizer, text)[0], 0  # at offset 0, no reply holds it
-                row.spans.append(range(len(row.ids), len(row.ids) + len(tokens)))
-            row.ids += tokens
-            row.ends += [end] * len(tokens)
-        return row
+        options = read_options(kwargs)
+        options.setdefault("padding", True)
+        options.setdefault("padding_side", "right")
+        options["return_tensors"] = "pt"
+        batch = self._make_batch(prompts, options, with_assistant_masks=True)
 
-    def _truncate(self, row: Row, length: int) -> Row:
-        kept = range(len(row.ids))[slice(-length, None) if self.tokenizer.truncation_side == "left" else slice(length)]
-        # Where the template writes the delimiters, they belong to the media too.
-        delimiters = {self.tokenizer.added_tokens_encoder.get(token) for token in self.other_tokens}
-        needed = [at for at, id in enumerate(row.ids) if id in delimiters] + [
-            x for span in row.spans for x in (span[0], span[-1])
-        ]
-        if not all(at in kept for at in needed):
-            raise InputError(
-                f"Truncating to {length:,} tokens would cut media, which spans tokens {min(needed):,} to "
-                f"{max(needed):,} of {len(row.ids):,}. Allow more tokens, or make the media smaller."
-            )
-        return Row(row.ids[kept.start : kept.stop], row.ends[kept.start : kept.stop])
+        labels = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORED)
+        is_first_token = batch["attention_mask"].cumsum(-1) == 1  # nothing but padding could predict it
+        return {**batch, "labels": labels.masked_fill(is_first_token, IGNORED)}
 
-    def _resized(self, picture: Any, video: bool, options: Options) -> Any:
-        # By Pillow, as the serving engines do. Torchvision's filters differ by up to 50 of 255 levels.
-        height, width = self._size(picture.height, picture.width, video, options)
-        return picture.resize((width, height), (self.video_processor if video else self.image_processor).resample)
+    def _text_prompt(self, text: str) -> Prompt:
+        """Plain text, all of which is learnt. It goes through `render`, so that special tokens in it stay text."""
+        rendered = render(self.tokenizer, [{"role": "user", "content": text}], "{{ messages[0].content }}")
+        tokens = encode(self.tokenizer, rendered, add_special_tokens=True)
+        return Prompt(tokens, media={}, reply_spans=[range(1, len(text) + 1)])
 
-    def _read_image(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        picture = self._resized(load_image(source), False, options)
-        inputs = self.image_processor(picture, do_resize=False, return_tensors="pt")
-        return self._image_text(
-            self._keep(inputs, tensors)["image_grid_thw"].prod().item() // self.image_processor.merge_size**2
+    def _conversation_prompts(self, sample: dict[str, Any]) -> list[Prompt]:
+        """Usually one prompt. If the template rewrites earlier replies, there is one for each version of the text."""
+        columns = {kind: list_items(kind, sample.get(name)) for kind, name in ARGUMENT_NAMES.items()}
+        conversation = Conversation(
+            separate_media(sample["messages"]).messages,
+            tools=sample.get("tools"),
+            template_options={"chat_template": self._resolve_chat_template(None)},
         )
+        prompts = []
+        for version in assistant_spans(self.tokenizer, conversation):
+            media = separate_media(sample["messages"][: version.message_count], columns).media
+            prompts.append(Prompt(encode(self.tokenizer, version.text), media, version.spans))
+        if not prompts:
+            raise InputError('A conversation has no "assistant" reply to learn from.')
+        return prompts
 
-    def _read_video(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        video = self._load_video(source, options)
-        frames, processor = torch.from_numpy(np.array(video.frames)).permute(0, 3, 1, 2), self.video_processor
-        quiet = {"cap_pixels_per_frame": False} if hasattr(processor, "cap_pixels_per_frame") else {}
-        inputs = processor(
-            frames,
-            do_resize=False,
-            do_sample_frames=False,
-            input_data_format="channels_first",
-            return_tensors="pt",
-            **quiet,
-        )
-        groups, rows, columns = self._keep(inputs, tensors)["video_grid_thw"][0].tolist()
-        sound = self._sound_of(source, tensors, options)
-        return self._video_text(video, groups, rows * columns // processor.merge_size**2, sound, tensors)
-
-    def _load_video(self, source: Any, options: Options) -> Video:
-        stated = next(options["video_metadata"], None)
-        fps = stated.get("fps") if isinstance(stated, dict) else getattr(stated, "fps", None)
-        choose = partial(self._frames, options=options)
-        return load_video(source, choose, lambda x: self._resized(x, True, options), fps)
-
-    def _sound_of(self, video: Any, tensors: dict[str, list], options: Options) -> int | None:
-        """The tokens of a video's sound, if it has any and that is asked for."""
-        source = (
-            video.get("audio") if isinstance(video, dict) and "frames" in video else video if is_file(video) else None
-        )
-        if source is None or not options.get("load_audio_from_video", options.get("use_audio_in_video")):
-            return None
-        samples = load_audio(source, self.feature_extractor.sampling_rate, optional=True)
-        return None if samples is None else self._keep_audio(samples, tensors)
-
-    def _read_audio(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        samples = load_audio(source, self.feature_extractor.sampling_rate, options.get("sampling_rate"))
-        return self._audio_text(self._keep_audio(samples, tensors))
-
-    def _keep(self, inputs: Any, tensors: dict[str, list]) -> Any:
-        for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                tensors[name].append(value)
-        return inputs
-
-    def _keep_audio(self, samples: Any, tensors: dict[str, list]) -> int:
-        self._keep(dict(zip(self._audio_names(), self._audio_tensors(samples), strict=True)), tensors)
-        return self._audio_tokens(len(samples))
-
-    def _get_num_multimodal_tokens(
-        self, image_sizes: Any = (), video_sizes: Any = (), audio_lengths: Any = (), **kwargs: Any
-    ) -> MultiModalData:
-        """Markers for pictures (H, W), for videos (kept frames, H, W), and for sound of so many samples."""
-        options, side = _options(kwargs), self.image_processor.patch_size * self.image_processor.merge_size
-        pair = self.video_processor.temporal_patch_size
-
-        def tokens(size: Any, video: bool) -> int:
-            return int(np.prod(self._size(size[0], size[1], video, options))) // side**2
-
-        images = [tokens(size, False) for size in image_sizes or ()]
-        return MultiModalData(
-            num_image_tokens=images,
-            num_image_patches=[count * self.image_processor.merge_size**2 for count in images],
-            num_video_tokens=[-(-frames // pair) * tokens(size, True) for frames, *size in video_sizes or ()],
-            num_audio_tokens=[self._audio_tokens(length) for length in audio_lengths or ()],
-        )
-
-    def post_process_image_text_to_text(self, generated: Any, skip_special_tokens: bool = True, **kwargs: Any) -> Any:
+    def post_process_image_text_to_text(
+        self, generated: Tensor | list[list[int]], skip_special_tokens: bool = True, **kwargs: Any
+    ) -> list[str]:
         """The text of generated tokens, for `pipeline`."""
         return self.tokenizer.batch_decode(generated, skip_special_tokens=skip_special_tokens, **kwargs)
 
-    def _padding_side(self) -> str:
-        return self.tokenizer.padding_side
+    def _get_num_multimodal_tokens(
+        self,
+        image_sizes: Sequence[Sequence[int]] | None = None,
+        video_sizes: Sequence[Sequence[int]] | None = None,
+        audio_lengths: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> MultiModalData:
+        """For serving engines: the markers for pictures (H, W), videos (kept frames, H, W) and sounds (samples)."""
+        options = read_options(kwargs)
+        merge_size = self.image_processor.merge_size
+        pixels_per_token = (self.image_processor.patch_size * merge_size) ** 2
 
-    def _released(self, part: str) -> Any:
-        """A sub-processor with the released model's settings."""
+        def count_tokens(size: Sequence[int], is_video: bool) -> int:
+            height, width = self._target_size(size[0], size[1], is_video, options)
+            return int(height * width) // pixels_per_token
+
+        image_tokens = [count_tokens(size, is_video=False) for size in image_sizes or ()]
+        video_tokens = []
+        for frames, *size in video_sizes or ():
+            groups = math.ceil(frames / self.video_processor.temporal_patch_size)
+            video_tokens.append(groups * count_tokens(size, is_video=True))
+        return MultiModalData(
+            num_image_tokens=image_tokens,
+            num_image_patches=[count * merge_size**2 for count in image_tokens],
+            num_video_tokens=video_tokens,
+            num_audio_tokens=[self._audio_tokens(length) for length in audio_lengths or ()],
+        )
+
+    # From prompts to a batch
+
+    def _marker(self, kind: MediaKind) -> str:
+        return {"image": self.image_token, "video": self.video_token, "audio": self.audio_token}[kind]
+
+    def _marker_id(self, kind: MediaKind) -> int:
+        return self.tokenizer.added_tokens_encoder.get(self._marker(kind), NO_TOKEN_ID)
+
+    def _make_batch(
+        self, prompts: list[Prompt], options: ProcessorOptions, with_assistant_masks: bool = False
+    ) -> BatchFeature:
+        tensors: MediaTensors = defaultdict(list)
+        frame_rates = _stated_frame_rates(options)
+        rows = [self._expand_markers(prompt, tensors, options, frame_rates) for prompt in prompts]
+        if options.get("truncation", False) not in (False, "do_not_truncate"):
+            max_length = options.get("max_length", self.tokenizer.model_max_length)
+            rows = [self._truncate(row, max_length) for row in rows]
+
+        batch = self._pad(rows, options, with_assistant_masks)
+        for name, items in tensors.items():
+            is_sound = name in (self.audio_input_name, self.audio_mask_name)
+            batch[name] = _pad_last_axis(items) if is_sound else torch.cat(items)
+        return BatchFeature(batch, tensor_type=options.get("return_tensors"))
+
+    def _expand_markers(
+        self, prompt: Prompt, tensors: MediaTensors, options: ProcessorOptions, frame_rates: Iterator[float | None]
+    ) -> ExpandedPrompt:
+        """Load each item, add its tensors to `tensors`, and put its tokens in place of its marker."""
+        kind_of_marker = {}
+        unread = {}
+        for kind in MEDIA_KINDS:
+            marker_id = self._marker_id(kind)
+            items = prompt.media.get(kind, [])
+            match_to_markers(kind, [items], [prompt.tokens.ids.count(marker_id)], self._marker(kind))  # only to check
+            kind_of_marker[marker_id] = kind
+            unread[kind] = iter(items)
+
+        row = ExpandedPrompt()
+        for token_id, end in zip(prompt.tokens.ids, prompt.tokens.ends, strict=True):
+            if token_id not in kind_of_marker:
+                row.ids.append(token_id)
+                row.in_reply.append(int(any(end in span for span in prompt.reply_spans)))
+                continue
+
+            kind = kind_of_marker[token_id]
+            source = next(unread[kind])
+            if kind == "image":
+                media_text = self._read_image(source, tensors, options)
+            elif kind == "video":
+                media_text = self._read_video(source, tensors, options, next(frame_rates))
+            else:
+                media_text = self._read_audio(source, tensors, options)
+            media_ids = self._encode_media_text(media_text)
+            row.media_spans.append(range(len(row.ids), len(row.ids) + len(media_ids)))
+            row.ids += media_ids
+            row.in_reply += [0] * len(media_ids)  # media is never learnt, even within a reply
+        return row
+
+    def _encode_media_text(self, text: str) -> list[int]:
+        for delimiter in self.other_tokens:
+            if delimiter in text and delimiter not in self.tokenizer.added_tokens_encoder:
+                raise InputError(f"The tokenizer lacks {delimiter}, and would spell it out as text.")
+        return encode(self.tokenizer, text).ids
+
+    def _truncate(self, row: ExpandedPrompt, max_length: int) -> ExpandedPrompt:
+        """Keep at most `max_length` tokens, or refuse the row if that would drop any part of its media."""
+        kept = slice(-max_length, None) if self.tokenizer.truncation_side == "left" else slice(max_length)
+        kept_positions = range(len(row.ids))[kept]
+
+        # Delimiters that the chat template wrote lie outside the spans, but belong to the media too.
+        delimiter_ids = {self.tokenizer.added_tokens_encoder.get(token) for token in self.other_tokens}
+        needed = [position for position, token_id in enumerate(row.ids) if token_id in delimiter_ids]
+        for span in row.media_spans:
+            needed += [span[0], span[-1]]
+        if not all(position in kept_positions for position in needed):
+            raise InputError(
+                f"Truncating to {max_length:,} tokens would cut media, which spans tokens {min(needed):,} to "
+                f"{max(needed):,} of {len(row.ids):,}. Allow more tokens, or make the media smaller."
+            )
+        return ExpandedPrompt(row.ids[kept], row.in_reply[kept])
+
+    def _pad(self, rows: list[ExpandedPrompt], options: ProcessorOptions, with_assistant_masks: bool) -> dict[str, Any]:
+        padding = options.get("padding", False)
+        side = options.get("padding_side", self._default_padding_side())
+        padded = self.tokenizer.pad(
+            {"input_ids": [row.ids for row in rows]},
+            padding=padding,
+            padding_side=side,
+            max_length=options.get("max_length") if padding == "max_length" else None,
+            pad_to_multiple_of=options.get("pad_to_multiple_of"),
+            return_attention_mask=options.get("return_attention_mask"),
+            verbose=False,
+        )
+        batch = dict(padded)
+        if with_assistant_masks:
+            masks = []
+            for row, padded_ids in zip(rows, batch["input_ids"], strict=True):
+                zeros = [0] * (len(padded_ids) - len(row.ids))
+                masks.append(zeros + row.in_reply if side == "left" else row.in_reply + zeros)
+            batch["assistant_masks"] = masks
+        return batch
+
+    # Reading one item. Each `_read_*` adds the item's tensors to `tensors`, and returns the text for its marker.
+
+    def _read_image(self, source: MediaSource, tensors: MediaTensors, options: ProcessorOptions) -> str:
+        picture = self._resize(load_image(source), is_video=False, options=options)
+        outputs = self.image_processor(picture, do_resize=False, return_tensors="pt")
+        _append_tensors(outputs, tensors)
+        patches = outputs["image_grid_thw"].prod().item()
+        return self._image_text(patches // self.image_processor.merge_size**2)
+
+    def _read_video(
+        self, source: MediaSource, tensors: MediaTensors, options: ProcessorOptions, stated_fps: float | None
+    ) -> str:
+        video = self._load_video(source, options, stated_fps)
+        frames = torch.from_numpy(np.array(video.frames)).permute(0, 3, 1, 2)
+        settings = {"do_resize": False, "do_sample_frames": False, "input_data_format": "channels_first"}
+        if hasattr(self.video_processor, "cap_pixels_per_frame"):
+            settings["cap_pixels_per_frame"] = False  # nothing is resized here, but it warns unless this is set
+        outputs = self.video_processor(frames, return_tensors="pt", **settings)
+        _append_tensors(outputs, tensors)
+
+        groups, rows, columns = outputs["video_grid_thw"][0].tolist()
+        tokens = VideoTokens(
+            groups=groups,
+            per_group=rows * columns // self.video_processor.merge_size**2,
+            sound=self._add_soundtrack(source, tensors, options),
+        )
+        return self._video_text(video, tokens, tensors)
+
+    def _read_audio(self, source: MediaSource, tensors: MediaTensors, options: ProcessorOptions) -> str:
+        samples = load_audio(source, self.feature_extractor.sampling_rate, options.get("sampling_rate"))
+        return self._audio_text(self._add_clip(samples, tensors))
+
+    def _resize(self, picture: Picture, is_video: bool, options: ProcessorOptions) -> Picture:
+        # Pillow does it, as in the serving engines. Torchvision's filters differ from it by up to 50 of 255 levels.
+        height, width = self._target_size(picture.height, picture.width, is_video, options)
+        sub_processor = self.video_processor if is_video else self.image_processor
+        return picture.resize((width, height), sub_processor.resample)
+
+    def _load_video(self, source: MediaSource, options: ProcessorOptions, stated_fps: float | None) -> Video:
+        choose = partial(self._choose_frames, options=options)
+        resize = partial(self._resize, is_video=True, options=options)
+        return load_video(source, choose, resize, stated_fps)
+
+    def _add_soundtrack(self, video: MediaSource, tensors: MediaTensors, options: ProcessorOptions) -> int | None:
+        """If the video's sound is asked for and it has any, add that to `tensors`, and return its number of markers."""
+        if not options.get("load_audio_from_video", options.get("use_audio_in_video")):
+            return None
+        samples = load_soundtrack(video, self.feature_extractor.sampling_rate)
+        return None if samples is None else self._add_clip(samples, tensors)
+
+    def _add_clip(self, samples: np.ndarray, tensors: MediaTensors) -> int:
+        """Add a sound to `tensors`, and return its number of markers."""
+        values, mask = self._audio_tensors(samples)
+        tensors[self.audio_input_name].append(values)
+        tensors[self.audio_mask_name].append(mask)
+        return self._audio_tokens(len(samples))
+
+    # What a subclass supplies
+
+    def _default_sub_processor(self, name: str) -> SubProcessor:
+        """The "image_processor", "video_processor" or "feature_extractor" to use if none is given."""
         raise NotImplementedError
 
-    def _size(self, height: int, width: int, video: bool, options: Options) -> tuple[int, int]:
+    def _default_padding_side(self) -> str:
+        """Where padding goes if the call does not say."""
+        return self.tokenizer.padding_side
+
+    def _target_size(self, height: int, width: int, is_video: bool, options: ProcessorOptions) -> tuple[int, int]:
         """The height and width to which a picture or frame is resized."""
         raise NotImplementedError
 
-    def _frames(self, count: int, fps: float | None, options: Options) -> list[int]:
-        """The frames to keep, in order."""
-        raise NotImplementedError
-
-    def _audio_names(self) -> tuple[str, str]:
-        """The model's names for sound, and for its mask."""
+    def _choose_frames(self, count: int, fps: float | None, options: ProcessorOptions) -> list[int]:
+        """The indices of the frames to keep, in order, of a video that has `count` frames."""
         raise NotImplementedError
 
     def _audio_tensors(self, samples: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Those two for one clip, with time last."""
+        """The model's input for one clip, and its mask. The last axis of both is time."""
         raise NotImplementedError
 
-    def _audio_tokens(self, samples: int) -> int:
-        """The markers for a clip of so many samples."""
+    def _audio_tokens(self, sample_count: int) -> int:
+        """How many markers a clip needs."""
         raise NotImplementedError
 
     def _image_text(self, tokens: int) -> str:
+        """The text for a picture that needs so many markers."""
         return self.image_token * tokens
 
     def _audio_text(self, tokens: int) -> str:
+        """The text for a sound that needs so many markers."""
         return self.audio_token * tokens
 
-    def _video_text(self, video: Video, groups: int, tokens: int, sound: int | None, tensors: dict[str, list]) -> str:
-        """What stands for a video of `groups` frame pairs with `tokens` each, and for its `sound` tokens."""
+    def _video_text(self, video: Video, tokens: VideoTokens, tensors: MediaTensors) -> str:
+        """The text for a video and its sound. This may add to `tensors` what else the model must know of the video."""
         raise NotImplementedError

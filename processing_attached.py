@@ -1,98 +1,144 @@
-"""Prompts for attached encoders. Media goes through each encoder's own preprocessing, and its marker is repeated."""
+"""The processor for a text model to which `oblivion attach` has added pretrained encoders for pictures or sound.
 
+Media goes through each encoder's own preprocessing. A prompt has one marker, a placeholder token, for each item, and it
+is repeated for each token that the encoder makes. There are no delimiters. A video is a few pictures, one to a line.
+`OmniProcessor` does the loading, the chat template, padding and collating.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import ViTImageProcessor, Wav2Vec2FeatureExtractor
+from transformers import (
+    BaseImageProcessor,
+    FeatureExtractionMixin,
+    PreTrainedTokenizerBase,
+    ViTImageProcessor,
+    Wav2Vec2FeatureExtractor,
+)
 from transformers.processing_utils import MultiModalData
 
 from .base_errors import InputError
-from .omni_media import load_image
-from .omni_processing import OmniProcessor, Options
+from .omni_arguments import ProcessorOptions
+from .omni_media import MediaSource, Picture, load_image
+from .omni_processing import MediaTensors, OmniProcessor, SubProcessor
 
-FPS, FRAMES = 1.0, 16  # of a video: so many a second are kept, and at most so many, from its start to its end
+DEFAULT_FPS = 1.0
+DEFAULT_MAX_FRAMES = 16
 
 
 class AttachedProcessor(OmniProcessor):
     """`image_tokens` and `samples_per_token` follow from the model's config. Each is 0 if it has no such encoder."""
 
-    image_token, video_token, audio_token = "<|patch|>", "<|video|>", "<|audio|>"
+    image_token = "<|patch|>"
+    video_token = "<|video|>"
+    audio_token = "<|audio|>"
     other_tokens = ()
+    audio_input_name = "input_features"
+    audio_mask_name = "feature_attention_mask"
 
     def __init__(
         self,
-        image_processor: Any = None,
-        tokenizer: Any = None,
-        feature_extractor: Any = None,
+        image_processor: BaseImageProcessor | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        feature_extractor: FeatureExtractionMixin | None = None,
         chat_template: str | None = None,
         image_tokens: int = 0,
         samples_per_token: int = 0,
     ) -> None:
-        self.image_tokens, self.samples_per_token = image_tokens, samples_per_token
-        super().__init__(image_processor, None, tokenizer, feature_extractor, chat_template)
+        self.image_tokens = image_tokens
+        self.samples_per_token = samples_per_token
+        super().__init__(
+            image_processor=image_processor,
+            tokenizer=tokenizer,
+            feature_extractor=feature_extractor,
+            chat_template=chat_template,
+        )
 
     @property
     def model_input_names(self) -> list[str]:
         """The keys of a batch."""
-        return [*self.tokenizer.model_input_names, "pixel_values", "pixel_values_videos", *self._audio_names()]
+        media_names = ["pixel_values", "pixel_values_videos", self.audio_input_name, self.audio_mask_name]
+        return [*self.tokenizer.model_input_names, *media_names]
 
-    def _released(self, part: str) -> Any:
-        """Transformers saves no processor with a part missing. These are never called."""
-        return ViTImageProcessor() if part == "image_processor" else Wav2Vec2FeatureExtractor()
+    def _default_sub_processor(self, name: str) -> SubProcessor:
+        """A stand-in for an absent encoder's, because Transformers saves no processor that lacks a part."""
+        return ViTImageProcessor() if name == "image_processor" else Wav2Vec2FeatureExtractor()
 
-    def _resized(self, picture: Any, video: bool, options: Options) -> Any:
+    def _resize(self, picture: Picture, is_video: bool, options: ProcessorOptions) -> Picture:
+        """The encoder's own preprocessing resizes the picture later. This only checks that it can be taken."""
         if not self.image_tokens:
             raise InputError("This model has no vision encoder.")
-        if options.get(name := "max_video_frame_tokens" if video else "max_image_tokens", np.inf) < self.image_tokens:
+        limit = options.get("max_video_frame_tokens") if is_video else options.get("max_image_tokens")
+        if limit is not None and limit < self.image_tokens:
+            name = "max_video_frame_tokens" if is_video else "max_image_tokens"
             raise InputError(f"{name} cannot be met: this model's pictures always have {self.image_tokens} tokens.")
         return picture
 
-    def _pixels(self, picture: Any) -> Tensor:
+    def _pixel_values(self, picture: Picture) -> Tensor:
+        """[1, 3, H, W]. Some image processors add an axis for tiles, of which there is only one."""
         pixels = self.image_processor(picture, return_tensors="pt")["pixel_values"]
         return pixels.reshape(-1, *pixels.shape[-3:])
 
-    def _read_image(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        tensors["pixel_values"].append(self._pixels(self._resized(load_image(source), False, options)))
+    def _read_image(self, source: MediaSource, tensors: MediaTensors, options: ProcessorOptions) -> str:
+        picture = self._resize(load_image(source), is_video=False, options=options)
+        tensors["pixel_values"].append(self._pixel_values(picture))
         return self._image_text(self.image_tokens)
 
-    def _frames(self, count: int, fps: float | None, options: Options) -> list[int]:
-        wanted = count if fps is None else round(count / fps * options.get("fps", FPS))
-        kept = max(1, min(count, wanted, options.get("num_frames", FRAMES)))
+    def _choose_frames(self, count: int, fps: float | None, options: ProcessorOptions) -> list[int]:
+        """Divide the video into equal stretches, and keep the middle frame of each."""
+        wanted = count if fps is None else round(count / fps * options.get("fps", DEFAULT_FPS))
+        kept = max(1, min(count, wanted, options.get("num_frames", DEFAULT_MAX_FRAMES)))
         return [(2 * index + 1) * count // (2 * kept) for index in range(kept)]
 
-    def _read_video(self, source: Any, tensors: dict[str, list], options: Options) -> str:
-        frames = self._load_video(source, options).frames
-        tensors["pixel_values_videos"] += map(self._pixels, frames)
-        sound = self._audio_text(self._sound_of(source, tensors, options) or 0)
-        return "\n".join([self.video_token * self.image_tokens] * len(frames)) + sound
-
-    def _audio_names(self) -> tuple[str, str]:
-        return "input_features", "feature_attention_mask"
+    def _read_video(
+        self, source: MediaSource, tensors: MediaTensors, options: ProcessorOptions, stated_fps: float | None
+    ) -> str:
+        frames = self._load_video(source, options, stated_fps).frames
+        tensors["pixel_values_videos"] += [self._pixel_values(frame) for frame in frames]
+        text = "\n".join(self.video_token * self.image_tokens for _ in frames)
+        sound_tokens = self._add_soundtrack(source, tensors, options)
+        if sound_tokens is not None:
+            text += self._audio_text(sound_tokens)
+        return text
 
     def _audio_tensors(self, samples: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Whisper's spectrogram or wav2vec2's waveform, and a mask that is 0 past the end of the clip."""
         if not self.samples_per_token:
             raise InputError("This model has no audio encoder.")
         extractor = self.feature_extractor
-        # Whisper's would drop all past its first window, so it gets one at a time.
-        window, hop = getattr(extractor, "n_samples", len(samples)), getattr(extractor, "hop_length", 1)
-        options = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
-        pieces = (extractor(samples[at : at + window], **options) for at in range(0, len(samples), window))
-        features = torch.cat([piece[extractor.model_input_names[0]][0] for piece in pieces], dim=-1)
-        return features, (hop * torch.arange(features.shape[-1]) < len(samples)).int()
+        # Whisper's extractor drops all that follows its first window, so it gets one window at a time. That of
+        # wav2vec2 has neither of these attributes: it takes a whole clip, and gives a step for each sample.
+        window_samples = getattr(extractor, "n_samples", len(samples))
+        samples_per_step = getattr(extractor, "hop_length", 1)
+        windows = []
+        for start in range(0, len(samples), window_samples):
+            window = samples[start : start + window_samples]
+            outputs = extractor(window, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+            windows.append(outputs[extractor.model_input_names[0]][0])
+        features = torch.cat(windows, dim=-1)
+        is_real = samples_per_step * torch.arange(features.shape[-1]) < len(samples)
+        return features, is_real.int()
 
-    def _audio_tokens(self, samples: int) -> int:
-        return -(-samples // self.samples_per_token)
+    def _audio_tokens(self, sample_count: int) -> int:
+        return math.ceil(sample_count / self.samples_per_token)
 
     def _get_num_multimodal_tokens(
-        self, image_sizes: Any = (), video_sizes: Any = (), audio_lengths: Any = (), **kwargs: Any
+        self,
+        image_sizes: Sequence[Sequence[int]] | None = None,
+        video_sizes: Sequence[Sequence[int]] | None = None,
+        audio_lengths: Sequence[int] | None = None,
+        **kwargs: Any,
     ) -> MultiModalData:
-        """Markers for pictures (H, W), for videos (kept frames, H, W), and for sound of so many samples."""
+        """For serving engines: the markers for pictures (H, W), videos (kept frames, H, W) and sounds (samples)."""
+        pictures = len(image_sizes or ())
         return MultiModalData(
-            num_image_tokens=[self.image_tokens for _ in image_sizes or ()],
-            num_image_patches=[1 for _ in image_sizes or ()],
-            num_video_tokens=[frames * self.image_tokens for frames, *_ in video_sizes or ()],
+            num_image_tokens=[self.image_tokens] * pictures,
+            num_image_patches=[1] * pictures,
+            num_video_tokens=[frames * self.image_tokens for frames, *_size in video_sizes or ()],
             num_audio_tokens=[self._audio_tokens(length) for length in audio_lengths or ()],
         )
 
