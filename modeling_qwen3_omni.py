@@ -30,7 +30,6 @@ from transformers.utils import ModelOutput
 from .base_attention import document_starts
 from .base_loss import LossPlan
 from .configuration_qwen3_omni import Qwen3OmniConfig
-from .qwen3_omni_audio import CHUNK_FRAMES, CHUNK_TOKENS, count_audio_tokens
 from .omni_model import (
     BLANK_AUDIO,
     BLANK_IMAGE,
@@ -45,6 +44,7 @@ from .omni_model import (
     join_patches,
 )
 from .omni_windows import Rotary, Windows
+from .qwen3_omni_audio import CHUNK_FRAMES, CHUNK_TOKENS, count_audio_tokens
 
 VISUAL_MODALITIES = ("image", "video")
 STOCK_CLASS_NAME = "Qwen3OmniMoeThinkerForConditionalGeneration"

@@ -325,4 +325,4 @@ def declare_media_arguments(model_class: type[OmniForCausalLM], encode: Callable
     signature = inspect.Signature([*text_parameters, *media_parameters, other_keywords])
     forward.__signature__ = signature  # type: ignore[attr-defined]
     forward.__doc__ = encode.__doc__
-    model_class.forward = forward
+    model_class.forward = forward  # type: ignore[method-assign]

@@ -14,10 +14,10 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor, WhisperFe
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from .base_errors import InputError
-from .qwen3_omni_audio import CHUNK_TOKENS, count_audio_tokens
 from .omni_arguments import ProcessorOptions
 from .omni_media import Video
 from .omni_processing import MediaTensors, OmniProcessor, SubProcessor, VideoTokens
+from .qwen3_omni_audio import CHUNK_TOKENS, count_audio_tokens
 
 MIN_FRAME_TOKENS = 128
 MAX_FRAME_TOKENS = 768

@@ -136,7 +136,7 @@ class StockProcessor:
         origins = []  # for each row, the position in the old row from which each new token comes
         for old_ids, prompt in zip(batch["input_ids"].tolist(), prompts, strict=True):
             unread = list(prompt.typed_tokens)
-            new_ids = []
+            new_ids: list[int] = []
             origin = []
             for position, token_id in enumerate(old_ids):
                 typed = unread.pop(0) if token_id == eos_id and unread else None  # any further EOS is padding

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import omni
@@ -119,3 +120,14 @@ def test_logits_to_keep_and_the_routers_loss():
     assert model(ids, logits_to_keep=2).logits.shape[1] == 2
     ours, theirs = (x(input_ids=ids, labels=ids, output_router_logits=True) for x in (model, stock))
     tiny.close([ours.loss, ours.aux_loss], [theirs.loss, theirs.aux_loss], 1e-5)
+
+
+@torch.no_grad()
+def test_a_copied_and_cropped_cache_remembers_how_far_text_lags():
+    model = tiny.qwen3_omni()
+    chat = omni.chat(("image", omni.pixels(128, 128)), "What is it?", reply=None)
+    inputs = omni.qwen_processor().apply_chat_template(chat, **omni.PROMPT)
+    whole = model(**inputs)
+    cache = copy.deepcopy(whole.cache)
+    cache.crop(-3)
+    tiny.close(model(inputs["input_ids"][:, -3:], cache=cache).logits, whole.logits[:, -3:])
