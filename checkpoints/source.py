@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeAlias
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -48,7 +48,7 @@ from ..utils.files import PathLike, read_json
 from ..utils.models import host_of, seams_of
 
 # A folder, a Hub id, a loaded model, or a loaded model with its tokenizer or processor.
-ModelLike = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]
+ModelLike: TypeAlias = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]
 
 DTYPES = ("float32", "bfloat16", "float16")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
