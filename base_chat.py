@@ -31,8 +31,6 @@ class RenderedChat(str):
 
     masked: str
 
-    frame = property(lambda self: self.masked)  # RENAMED
-
 
 class Encoded(NamedTuple):
     """The tokens of a text."""
@@ -176,11 +174,6 @@ def _mask_special_tokens(tokenizer: PreTrainedTokenizerBase, conversation: Conve
         return value
 
     return replace(conversation, messages=mask(conversation.messages), tools=mask(conversation.tools))
-
-
-def spoken_versions(tokenizer: PreTrainedTokenizerBase, messages: Messages, **options: Any) -> Iterator[AssistantSpans]:
-    """Goes once its callers use `assistant_spans`."""
-    return assistant_spans(tokenizer, Conversation.from_options(messages, **options))  # MOVED
 
 
 Rendered = RenderedChat  # RENAMED
