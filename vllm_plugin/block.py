@@ -1,4 +1,11 @@
-"""A block: vLLM's own model of the donor, with nothing left in it but what the seam runs."""
+"""`Block`: the layers that a fusion takes from a donor, run by vLLM's own class for that donor.
+
+A fusion is a host model that also runs layers of other models, its donors. A seam connects one block to the host. The
+block is either a cut, which is a range of the donor's layers, or the whole donor, which reads the tokens itself and may
+vote: mix its own prediction into the host's.
+
+vLLM can build only whole models. So for a cut we build the whole donor, and remove all that the seam does not run.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,89 +18,121 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.model_executor.offloader import BaseOffloader, get_offloader, set_offloader
 
 from ..configuration_oblivion import SeamConfig
-from .config import alone
-from .families import TEXT
+from .config import vllm_config_for_parent
+from .families import TEXT_FAMILIES
 from .layers import find_layers, run_layers
 
 
-class OnlyLayers(BaseOffloader):
-    """vLLM hands each layer to an offloader as it builds it. This one frees those outside a block straight away."""
+class UnusedLayerFreer(BaseOffloader):
+    """Frees each layer outside `kept` as soon as it is built, so that the whole donor is never in memory.
+
+    It poses as an offloader, because vLLM hands those each layer as it builds it.
+    """
 
     def __init__(self, kept: range) -> None:
         self.kept = kept
 
     def wrap_modules(self, modules_generator: Iterable[nn.Module], prefix: str = "") -> list[nn.Module]:
-        return [layer if index in self.kept else _freed(layer) for index, layer in enumerate(modules_generator)]
+        layers = []
+        for index, layer in enumerate(modules_generator):
+            if index not in self.kept:
+                _free_weights(layer)
+            layers.append(layer)
+        return layers
 
 
-def _freed(layer: nn.Module) -> nn.Module:
-    for weight in layer.parameters():  # not its buffers, among which is a rotary table that layers share
+def _free_weights(layer: nn.Module) -> None:
+    """The buffers stay, because one of them is a rotary table that all layers share."""
+    for weight in layer.parameters():
         weight.data = weight.data.new_empty(0)
-    return layer
 
 
 @contextmanager
-def _building(view: VllmConfig, kept: range) -> Iterator[None]:
-    """vLLM keeps one offloader, and one window for layers that state none. The host's are put back afterwards."""
-    offloader, window = get_offloader(), view.cache_config.sliding_window
-    types = getattr(view.model_config.hf_config, "layer_types", None) or []
-    all_slide = set(types) <= {"sliding_attention"}
-    view.cache_config.sliding_window = view.model_config.get_sliding_window() if all_slide else None
-    set_offloader(OnlyLayers(kept))
+def _building_donor(donor_config: VllmConfig, kept: range) -> Iterator[None]:
+    """Give vLLM's global settings the donor's values, and put the host's back afterwards.
+
+    These are the current config, the offloader, and the sliding window for layers that do not state their own.
+    """
+    cache_config = donor_config.cache_config  # the same object as the host's
+    host_offloader = get_offloader()
+    host_window = cache_config.sliding_window
+
+    layer_types = getattr(donor_config.model_config.hf_config, "layer_types", None) or []
+    has_one_window = all(layer_type == "sliding_attention" for layer_type in layer_types)
+    cache_config.sliding_window = donor_config.model_config.get_sliding_window() if has_one_window else None
+    set_offloader(UnusedLayerFreer(kept))
     try:
-        with set_current_vllm_config(view):
+        with set_current_vllm_config(donor_config):
             yield
     finally:
-        set_offloader(offloader)
-        view.cache_config.sliding_window = window
+        set_offloader(host_offloader)
+        cache_config.sliding_window = host_window
 
 
-def _hollow(module: nn.Module, kept: list[nn.Module]) -> None:
+def _remove_all_but(module: nn.Module, kept: list[nn.Module]) -> None:
+    """Replace all that is not on the way to a `kept` layer with vLLM's placeholder, which its loaders skip."""
     for name, child in module.named_children():
-        if not any(part in kept for part in child.modules()):
+        if child in kept:
+            continue
+        if any(descendant in kept for descendant in child.modules()):
+            _remove_all_but(child, kept)
+        else:
             setattr(module, name, PPMissingLayer())
-        elif child not in kept:
-            _hollow(child, kept)
 
 
-def _forget_the_rest(vllm_config: VllmConfig, donor: nn.Module, prefix: str) -> None:
-    """Layers announce themselves as they are built, and vLLM would give a cache to those that are gone."""
-    known, remaining = vllm_config.compilation_config, set(donor.modules())
-    for name, layer in list(known.static_forward_context.items()):
+def _unregister_removed_layers(vllm_config: VllmConfig, donor: nn.Module, prefix: str) -> None:
+    """Layers register themselves as they are built, and vLLM would allocate a cache for those that are gone."""
+    compilation = vllm_config.compilation_config
+    remaining = set(donor.modules())
+    for name, layer in list(compilation.static_forward_context.items()):
         if name.startswith(f"{prefix}.") and layer not in remaining:
-            del known.static_forward_context[name]
-            if name in known.static_all_moe_layers:
-                known.static_all_moe_layers.remove(name)
+            del compilation.static_forward_context[name]
+            if name in compilation.static_all_moe_layers:
+                compilation.static_all_moe_layers.remove(name)
 
 
 class Block(nn.Module):
-    """It answers a seam as a Transformers stack does, for one row that holds the tokens of all requests."""
+    """Offers a seam the methods of a Transformers decoder, for a batch of one row.
+
+    That row holds the tokens of all requests, which vLLM lays end to end as [tokens, width].
+    """
 
     def __init__(self, config: SeamConfig, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
-        self.family, view = TEXT[config.donor_config.model_type], alone(vllm_config, config.donor_config)
-        view.model_config.hf_config.tie_word_embeddings = not config.votes or (config.head or {}).get("tied", False)
-        with _building(view, config.layers):
-            self.donor = self.family.model_class(vllm_config=view, prefix=f"{prefix}.donor")
-        self.layers = [find_layers(self.donor)[index] for index in config.layers]
-        self.project = LogitsProcessor(config.donor_config.vocab_size)
-        if not config.is_whole:
-            _hollow(self.donor, self.layers)
-            _forget_the_rest(vllm_config, self.donor, prefix)
+        self.family = TEXT_FAMILIES[config.donor_config.model_type]
+        donor_config = vllm_config_for_parent(vllm_config, config.donor_config)
+        # Only a vote uses the donor's head. Otherwise the head is tied, so that it needs no weight of its own.
+        head_is_tied = (config.head or {}).get("tied", False)
+        donor_config.model_config.hf_config.tie_word_embeddings = head_is_tied or not config.votes
+        with _building_donor(donor_config, config.layers):
+            self.donor = self.family.model_class(vllm_config=donor_config, prefix=f"{prefix}.donor")
 
-    def run_layers(self, entering: Tensor, position_ids: Tensor) -> Tensor:
-        """The output of a cut, for [1, tokens, width]."""
-        return run_layers(self.family, self.layers, entering[0], position_ids[0])[None]
+        donor_layers = find_layers(self.donor)
+        self.layers = [donor_layers[index] for index in config.layers]
+        self.logits_processor = LogitsProcessor(config.donor_config.vocab_size)
+        if not config.is_whole:
+            _remove_all_but(self.donor, self.layers)
+            _unregister_removed_layers(vllm_config, self.donor, prefix)
+
+    def run_layers(self, hidden_states: Tensor, position_ids: Tensor) -> Tensor:
+        """Run a cut on [1, tokens, width]."""
+        return run_layers(self.family, self.layers, hidden_states[0], position_ids[0])[None]
 
     def forward(self, inputs_embeds: Tensor, position_ids: Tensor, **unused: Any) -> tuple[Tensor]:
-        """The final states of a whole donor."""
-        return (self.donor(None, position_ids[0], inputs_embeds=inputs_embeds[0])[None],)
+        """Run a whole donor. As in Transformers, the final hidden states are the first item of the result."""
+        hidden_states = self.donor(None, position_ids[0], inputs_embeds=inputs_embeds[0])
+        return (hidden_states[None],)
 
     def get_input_embeddings(self) -> Callable[[Tensor], Tensor]:
         """A whole donor's embeddings, for ids of any shape."""
-        return lambda ids: self.donor.embed_input_ids(ids.flatten()).unflatten(0, ids.shape)
+        return self._embed
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        return self.donor.embed_input_ids(input_ids.flatten()).unflatten(0, input_ids.shape)
 
     def head(self, states: Tensor) -> Tensor:
-        """A whole donor's output projection, which ranks share out. The vote scales and caps it."""
-        head = getattr(self.donor, "lm_head", None) or self.donor.model.embed_tokens  # Gemma 2's is always tied
-        return self.project(head, states)
+        """A whole donor's logits, gathered from all ranks. They are not yet scaled or capped: the vote does that."""
+        lm_head = getattr(self.donor, "lm_head", None)
+        if lm_head is None:  # Gemma 2's head is always its embeddings
+            lm_head = self.donor.model.embed_tokens
+        return self.logits_processor(lm_head, states)

@@ -1,4 +1,8 @@
-"""Whether media has come before a token, which vLLM's cache remembers for each request."""
+"""Tells, in vLLM, whether a token comes after a picture or other media in its own request.
+
+A fusion can keep its donors, the models that lend it layers, from acting on such tokens, since they never saw the
+media. One step of vLLM holds only the newest tokens of each request, so the answer has to come from its cache.
+"""
 
 from typing import Any
 
@@ -8,33 +12,42 @@ from vllm.model_executor.layers.attention import Attention
 
 from ..oblivion_tokens import TokenReader
 
-WIDTH = 64  # a head size that every attention backend takes
+HEAD_SIZE = 64  # one that every attention backend takes
 
 
 class MediaMarks(nn.Module):
-    """One head of attention, whose keys and values are 1 at media and 0 elsewhere.
+    """One attention head whose queries are all ones, and whose keys and values are 1 at media tokens and 0 elsewhere.
 
-    A mark scores 64, so that one outweighs any length of text. The output is then 1 after media, and 0 before it. Being
-    in the cache, the marks survive a prefill in chunks, a shared prefix and preemption.
+    A media token scores `HEAD_SIZE` and a text token 0, so after the softmax one media token outweighs any length of
+    text. The output is therefore 1 from the first media token on, and 0 before it. As the marks are in vLLM's cache,
+    they survive a prefill in chunks, a shared prefix and preemption.
     """
 
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         self.dtype = vllm_config.model_config.dtype
-        self.attention = Attention(1, WIDTH, 1.0, prefix=f"{prefix}.0.attn")  # with no window, and never quantised
+        # Without vLLM's cache and quantisation configs, this layer has no sliding window and is never quantised.
+        self.attention = Attention(num_heads=1, head_size=HEAD_SIZE, scale=1.0, prefix=f"{prefix}.0.attn")
 
-    def forward(self, media: Tensor) -> Tensor:
-        """Both are [tokens] of bool."""
-        marks = media[:, None].repeat(1, WIDTH).to(self.dtype)
-        return self.attention(marks.new_ones(marks.shape), marks, marks)[:, 0] > 0.5
+    def forward(self, is_media: Tensor) -> Tensor:
+        """Whether each token is or follows media. Both tensors are booleans, [tokens]."""
+        marks = is_media[:, None].repeat(1, HEAD_SIZE).to(self.dtype)
+        queries = marks.new_ones(marks.shape)
+        output = self.attention(queries, marks, marks)
+        return output[:, 0] > 0.5
 
 
 class ServedReader(TokenReader):
-    """Our reader of tokens, for one row that holds a part of each request."""
+    """Prepares a call's tokens for donors as `TokenReader` does, for one row that holds a part of each request.
+
+    `marks` is None if the fusion does not need to remember media. The other arguments are `TokenReader`'s.
+    """
 
     def __init__(self, marks: MediaMarks | None, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.marks = marks
 
     def _after_media(self) -> Tensor:
-        return self.media if self.marks is None else self.marks(self.media[0])[None]
+        if self.marks is None:
+            return self.media
+        return self.marks(self.media[0])[None]
