@@ -1,77 +1,113 @@
-"""What all attention shares: rotary positions, and packed documents, each marked by a restart of `position_ids`."""
+"""Helpers that the attention of all our models shares: rotary positions and packed documents.
 
-from typing import Any
+A row is packed when it holds several documents end to end. As in Transformers, a new document begins wherever
+`position_ids` does not go up by one.
+"""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
+from transformers.modeling_flash_attention_utils import FlashAttentionKwargs
 from transformers.utils.generic import is_flash_attention_requested
 from transformers.utils.import_utils import is_tracing
 
-NO_PACKING = "Recurrent layers would carry one packed document into the next. Give each document a row of its own."
+MAX_FLASH_HEAD_DIM = 256
+RECURRENT_PACKING_ERROR = (
+    "Recurrent layers would carry one packed document into the next. Give each document a row of its own."
+)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions on as many of the first dimensions of `x` as the tables have, which broadcast against it."""
-    first, second = x[..., : cos.shape[-1]].chunk(2, dim=-1)
-    turned = x[..., : cos.shape[-1]] * cos + torch.cat([-second, first], dim=-1) * sin
-    return turned if cos.shape[-1] == x.shape[-1] else torch.cat([turned, x[..., cos.shape[-1] :]], dim=-1)
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply rotary positions to queries or keys. `cos` and `sin` must broadcast against `states`.
+
+    If the tables are narrower than a head, only the head's first dimensions are rotated.
+    """
+    rotary_dim = cos.shape[-1]
+    to_rotate = states[..., :rotary_dim]
+    first_half, second_half = to_rotate.chunk(2, dim=-1)
+    rotated = to_rotate * cos + torch.cat([-second_half, first_half], dim=-1) * sin
+    if rotary_dim == states.shape[-1]:
+        return rotated
+    return torch.cat([rotated, states[..., rotary_dim:]], dim=-1)
 
 
 def text_positions(position_ids: Tensor | None) -> Tensor | None:
-    """Models with time, row and column axes put plain text positions first, as a fourth. Without those, None."""
+    """The plain text positions, [rows, tokens], or None if `position_ids` does not hold them.
+
+    Multimodal models such as Qwen's take positions on three axes (time, height, width), as [3, rows, tokens]. When the
+    text positions come too, they are the first of four axes.
+    """
     if position_ids is None or position_ids.ndim == 2:
         return position_ids
-    return position_ids[0].long() if len(position_ids) == 4 else None
+    if len(position_ids) == 4:
+        return position_ids[0].long()
+    return None
 
 
 def document_starts(position_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-    """True at each token, [rows, tokens], that directly follows a token of another document."""
-    starts = position_ids.diff(dim=-1) != 1
+    """[rows, tokens], true at each token that directly follows a token of another document.
+
+    So it is false at the start of a row, and where a document follows padding.
+    """
+    restarts = position_ids.diff(dim=-1) != 1
     if attention_mask is not None:
-        real = attention_mask[:, -position_ids.shape[-1] :].to(starts.device, torch.bool)
-        starts = starts & real[:, 1:] & real[:, :-1]
-    return F.pad(starts, (1, 0))
+        num_tokens = position_ids.shape[-1]
+        is_real = attention_mask[:, -num_tokens:].to(restarts.device, torch.bool)
+        restarts = restarts & is_real[:, 1:] & is_real[:, :-1]
+    return F.pad(restarts, (1, 0))
 
 
 def is_packed(
     position_ids: Tensor | None, attention_mask: Tensor | None, cache: Cache | None, recurrent: bool = False
 ) -> bool:
-    """Whether some row holds several documents, which a `recurrent` model refuses.
+    """Whether some row holds several documents. That is refused with a cache, and in a `recurrent` model.
 
-    The call must then go on without a mask or a cache, since with either one the stock masks ignore documents.
-    Padding needs no mask there: it comes last, or a restart follows it. A graph cannot look at values, so
-    in one the answer is whether the rows could be packed.
+    If so, the caller must go on without an attention mask or a cache, because with either one Transformers' masks
+    ignore the documents. Padding then needs no mask: it either ends the row or is followed by a new document.
+
+    A traced graph cannot branch on values, so there the answer is whether the rows could be packed.
     """
     if position_ids is None or position_ids.shape[-1] == 1:
         return False
     if is_tracing():
         if recurrent:
-            torch._assert_async(~document_starts(position_ids, attention_mask).any(), NO_PACKING)
+            torch._assert_async(~document_starts(position_ids, attention_mask).any(), RECURRENT_PACKING_ERROR)
         return attention_mask is None and cache is None
-    packed = bool(document_starts(position_ids, attention_mask).any())
-    if packed and recurrent:
-        raise ValueError(NO_PACKING)
-    if packed and cache is not None:
+
+    if not document_starts(position_ids, attention_mask).any():
+        return False
+    if recurrent:
+        raise ValueError(RECURRENT_PACKING_ERROR)
+    if cache is not None:
         raise ValueError("Packed documents cannot share a cache. Leave out `cache`, or give each a row of its own.")
-    return packed
+    return True
 
 
-def document_bounds(config: PreTrainedConfig, position_ids: Any, rows: int) -> dict[str, Any]:
-    """Where packed documents begin, for flash-attn. By itself Transformers finds that only in a batch of one row."""
-    if not is_flash_attention_requested(requested_attention_implementation=config._attn_implementation):
+def document_bounds(config: PreTrainedConfig, position_ids: Tensor | None, rows: int) -> FlashAttentionKwargs:
+    """The arguments that tell flash-attn where packed documents begin. Other backends get none.
+
+    Transformers works them out by itself only for a batch of one row.
+    """
+    uses_flash = is_flash_attention_requested(requested_attention_implementation=config._attn_implementation)
+    if position_ids is None or not uses_flash:
         return {}
-    starts = document_starts(position_ids.expand(rows, -1))
-    starts[:, 0] = True
-    bounds = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+    is_start = document_starts(position_ids.expand(rows, -1))
+    is_start[:, 0] = True
+    offsets = is_start.flatten().nonzero()[:, 0]
+    bounds = F.pad(offsets, (0, 1), value=is_start.numel()).int()
     longest = int(bounds.diff().max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 
-def require_narrow_heads(model: torch.nn.Module) -> None:
-    """flash-attn would fail only at the first call, and without naming the layer."""
+def check_flash_head_sizes(model: nn.Module) -> None:
+    """Refuse heads that are too wide for flash-attn, which would fail only at the first call and name no layer."""
     for name, module in model.named_modules():
-        backend = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
-        if getattr(module, "head_dim", 0) > 256 and hasattr(module, "o_proj") and "flash" in backend:
-            raise ValueError(f"{name} has heads of size {module.head_dim}, and {backend} takes up to 256. Use sdpa.")
+        is_attention = hasattr(module, "o_proj") and hasattr(module, "config")
+        if not is_attention:
+            continue
+        backend = getattr(module.config, "_attn_implementation", None) or ""
+        if "flash" in backend and getattr(module, "head_dim", 0) > MAX_FLASH_HEAD_DIM:
+            raise ValueError(
+                f"{name} has heads of size {module.head_dim}, and {backend} takes up to {MAX_FLASH_HEAD_DIM}. Use sdpa."
+            )

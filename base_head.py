@@ -1,4 +1,4 @@
-"""The head of our own language models: logits from a stack's final states, and the loss."""
+"""`CausalLM`, the base of our language models: it turns a decoder's final hidden states into logits and a loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +17,20 @@ from .base_private import BaseGenerationMixin
 
 @dataclass
 class CausalOutput(MoeCausalLMOutputWithPast):
-    """Models with draft layers add their `mtp_loss`, unweighted, and on request the `final_stream` that they read."""
+    """Transformers' output, with two more fields for models that have draft layers for multi-token prediction (MTP).
+
+    Args:
+        mtp_loss: The draft layers' mean loss, before it is weighted into `loss`.
+        final_stream: The last layer's output before the final norm, which the draft layers read. It is returned only
+            with `output_final_stream=True`.
+    """
 
     mtp_loss: Tensor | None = None
     final_stream: Tensor | None = None
 
 
 class CausalLM(StrictPreTrainedModel, BaseGenerationMixin):
-    """A subclass builds `model` and `lm_head`. Its config's `head` holds the scale and soft cap of the logits."""
+    """A subclass builds `model` and `lm_head`. Its `config.head` holds the `scale` and `softcap` of the logits."""
 
     base_model_prefix = "model"
     _skip_keys_device_placement = ["cache"]
@@ -44,29 +50,45 @@ class CausalLM(StrictPreTrainedModel, BaseGenerationMixin):
         logits_to_keep: int | Tensor | None = None,
         **kwargs: Any,
     ) -> CausalOutput:
-        """Logits, and with `labels` the loss.
+        """Return the logits, and with `labels` also the loss.
 
         Args:
             logits_to_keep: As in Transformers, but the loss always covers every label. By default all logits are
-                returned, unless a backward pass would have to keep more than `base_loss.PIECE` of them.
+                returned, unless a backward pass would have to keep more than `base_loss.LOGITS_PER_PIECE` of them.
         """
         plan = LossPlan(labels, logits_to_keep, self.config.get_text_config().vocab_size, kwargs)
-        wants_stream, keep = kwargs.pop("output_final_stream", False), plan.logits_to_keep
+        output_final_stream = kwargs.pop("output_final_stream", False)
+        kwargs["return_dict"] = True
         inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
-        stack = self.model(input_ids, cache=cache, use_cache=use_cache, **inputs, **kwargs | {"return_dict": True})
-        logits = None if keep is None else self._head(slice_logits_to_keep(stack.last_hidden_state, keep))
+        decoded = self.model(input_ids, cache=cache, use_cache=use_cache, **inputs, **kwargs)
+        states = decoded.last_hidden_state
+
+        logits = None
+        if plan.logits_to_keep is not None:
+            logits = self._head(slice_logits_to_keep(states, plan.logits_to_keep))
+        next_token_loss = plan.loss(logits, self._head, states)
+        losses = self._losses(next_token_loss, decoded, plan, input_ids=input_ids, **inputs)
         return CausalOutput(
-            **self._losses(
-                plan.loss(logits, self._head, stack.last_hidden_state), stack, plan, input_ids=input_ids, **inputs
-            ),
-            **{name: stack.get(name) for name in ("cache", "hidden_states", "attentions", "router_logits")},
+            **losses,
             logits=logits,
-            final_stream=stack.final_stream if wants_stream else None,
+            cache=decoded.get("cache"),
+            hidden_states=decoded.get("hidden_states"),
+            attentions=decoded.get("attentions"),
+            router_logits=decoded.get("router_logits"),
+            final_stream=decoded.final_stream if output_final_stream else None,
         )
 
     def _head(self, states: Tensor) -> Tensor:
         return cap_logits(self.lm_head(states), **self.config.head)
 
-    def _losses(self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Any) -> dict[str, Any]:
-        """The output's loss fields, given the next-token loss. That is None without labels."""
+    def _losses(
+        self, loss: Tensor | None, stack: ModelOutput, plan: LossPlan, **inputs: Tensor | None
+    ) -> dict[str, Tensor | None]:
+        """The loss fields of the output. A model overrides this to add losses of its own.
+
+        Args:
+            loss: The next-token loss, or None without labels.
+            stack: The output of the decoder, `self.model`.
+            inputs: The call's `input_ids`, `attention_mask`, `position_ids` and `inputs_embeds`.
+        """
         return {"loss": loss}

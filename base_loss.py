@@ -1,4 +1,8 @@
-"""Next-token loss, which holds only a piece of the logits at a time once they are many."""
+"""The next-token loss of all our models.
+
+With a large vocabulary, the logits of a batch can take more memory than the rest of a training step. The loss is then
+computed in pieces: the head runs on a few tokens at a time, and runs on them again in the backward pass.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,83 +12,115 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-IGNORED = -100
-PIECE = 2**27  # logits in one piece: 512 MiB in fp32, or about 1,000 tokens of a 128k vocabulary
+IGNORED = -100  # the label of a token that is not learnt
+LOGITS_PER_PIECE = 2**27  # 512 MiB in fp32, or about 1,000 tokens of a 128k vocabulary
+ALL_LOGITS = 0  # the value of Transformers' `logits_to_keep` that keeps every position
+
+Head = Callable[[Tensor], Tensor]  # from final hidden states to logits
 
 
 def cap_logits(logits: Tensor, scale: float = 1.0, softcap: float | None = None) -> Tensor:
-    """Scale the output projection, then squash it into (-softcap, softcap)."""
-    logits = logits if scale == 1 else logits * scale
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+    """Scale the logits, then squash them into (-softcap, softcap)."""
+    if scale != 1:
+        logits = logits * scale
+    if softcap is not None:
+        logits = torch.tanh(logits / softcap) * softcap
+    return logits
 
 
-def tokens_in_a_piece(vocab_size: int) -> int:
+def tokens_per_piece(vocab_size: int) -> int:
     """How many tokens' logits are held at once."""
-    return max(1, PIECE // vocab_size)
+    return max(1, LOGITS_PER_PIECE // vocab_size)
 
 
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+def shift_left(labels: Tensor) -> Tensor:
+    """Give each position the label of the next one. The last position has nothing to predict."""
+    return F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+def _summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     # In fp32, because a bf16 log-softmax over a large vocabulary is off in the second digit.
     logits = logits.flatten(0, -2).float()
-    return F.cross_entropy(logits, targets.flatten().to(logits.device), ignore_index=IGNORED, reduction="sum")
+    targets = targets.flatten().to(logits.device)
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
-def _per_token(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
-    count = (targets != IGNORED).sum() if count is None else count
+def _divide_by_count(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """Divide by `count`, or without one by the number of targets. With no target at all the result is 0, not NaN."""
+    if count is None:
+        count = (targets != IGNORED).sum()
     return total / torch.as_tensor(count, device=total.device).clamp_min(1)
 
 
 def loss_in_pieces(
-    head: Callable[[Tensor], Tensor],
-    states: Tensor,
-    targets: Tensor,
-    vocab_size: int,
-    count: Tensor | int | None = None,
+    head: Head, states: Tensor, targets: Tensor, vocab_size: int, count: Tensor | int | None = None
 ) -> Tensor:
-    """Cross-entropy per target of `head(states)`, making each piece of the logits again in the backward pass.
+    """The mean cross-entropy of `head(states)`, with only one piece of the logits in memory at a time.
 
-    `count` replaces the number of targets when a step spans several batches. `head` stays a black box, so it may be
-    adapted, quantised, sharded or offloaded.
+    `head` is only ever called, so it may be adapted, quantised, sharded or offloaded. `count` replaces the number of
+    targets when an optimizer step spans several batches.
     """
 
-    def piece_loss(piece: Tensor, piece_targets: Tensor) -> Tensor:
-        return _summed_loss(head(piece), piece_targets)
+    def piece_loss(piece_states: Tensor, piece_targets: Tensor) -> Tensor:
+        return _summed_cross_entropy(head(piece_states), piece_targets)
 
-    size = tokens_in_a_piece(vocab_size)
-    pieces = zip(states.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
-    total = torch.stack([checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces]).sum()
-    return _per_token(total, targets, count)
+    piece_size = tokens_per_piece(vocab_size)
+    state_pieces = states.flatten(0, -2).split(piece_size)
+    target_pieces = targets.flatten().split(piece_size)
+    losses = [
+        checkpoint(piece_loss, piece_states, piece_targets, use_reentrant=False)
+        for piece_states, piece_targets in zip(state_pieces, target_pieces, strict=True)
+    ]
+    return _divide_by_count(torch.stack(losses).sum(), targets, count)
 
 
 class LossPlan:
-    """Which logits a call makes, and how its loss comes about. It takes the loss's own arguments out of `kwargs`.
+    """Decides, for one forward call, which logits are returned and how the loss is computed.
+
+    It removes the loss's own arguments, `shift_labels` and `num_items_in_batch`, from the call's `kwargs`.
 
     Attributes:
-        targets: What each position should predict, or None without labels.
-        logits_to_keep: As the caller asked. By default all, which is 0, or None if they would exceed a piece and a
-            backward pass follows.
+        targets: The token that each position should predict, or None without labels.
+        count: The number of targets in the whole optimizer step, if the caller gave it.
+        logits_to_keep: What the caller asked for. By default that is `ALL_LOGITS`, but None, for no logits, if they
+            would exceed one piece and a backward pass may follow.
     """
 
     def __init__(
         self, labels: Tensor | None, logits_to_keep: int | Tensor | None, vocab_size: int, kwargs: dict[str, Any]
     ) -> None:
-        self.targets, self.count = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
-        if self.targets is None and labels is not None:
-            self.targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-        too_many = self.targets is not None and torch.is_grad_enabled() and self.targets.numel() * vocab_size > PIECE
-        self.logits_to_keep = 0 if logits_to_keep is None and not too_many else logits_to_keep
         self.vocab_size = vocab_size
+        self.count = kwargs.pop("num_items_in_batch", None)
+        self.targets = kwargs.pop("shift_labels", None)
+        if self.targets is None and labels is not None:
+            self.targets = shift_left(labels)
 
-    def loss(self, logits: Tensor | None, head: Callable[[Tensor], Tensor], states: Tensor) -> Tensor | None:
-        """The loss over every label: from the logits if they are all there, and else from `head(states)`."""
+        self.logits_to_keep = logits_to_keep
+        if logits_to_keep is None and not self._needs_pieces():
+            self.logits_to_keep = ALL_LOGITS
+
+    def _needs_pieces(self) -> bool:
+        if self.targets is None or not torch.is_grad_enabled():
+            return False
+        return self.targets.numel() * self.vocab_size > LOGITS_PER_PIECE
+
+    def loss(self, logits: Tensor | None, head: Head, states: Tensor) -> Tensor | None:
+        """The loss over every target: from `logits` if they cover all positions, and otherwise from `head(states)`."""
         if self.targets is None:
             return None
-        if logits is not None and isinstance(self.logits_to_keep, int) and self.logits_to_keep == 0:
-            return _per_token(_summed_loss(logits, self.targets), self.targets, self.count)
+        keeps_all = isinstance(self.logits_to_keep, int) and self.logits_to_keep == ALL_LOGITS
+        if logits is not None and keeps_all:
+            return _divide_by_count(_summed_cross_entropy(logits, self.targets), self.targets, self.count)
         return loss_in_pieces(head, states, self.targets, self.vocab_size, self.count)
 
     def share(self, batch_loss: Tensor) -> Tensor:
-        """A loss that is a mean over this batch, such as a router's, as its part of a step that spans several."""
+        """Weight a mean over this batch, such as a router's loss, by the batch's share of the step's targets."""
         if self.count is None or self.targets is None:
             return batch_loss
-        return batch_loss * _per_token((self.targets != IGNORED).sum(), self.targets, self.count).to(batch_loss.device)
+        batch_count = (self.targets != IGNORED).sum()
+        fraction = _divide_by_count(batch_count, self.targets, self.count)
+        return batch_loss * fraction.to(batch_loss.device)
+
+
+PIECE = LOGITS_PER_PIECE  # RENAMED
+tokens_in_a_piece = tokens_per_piece  # RENAMED

@@ -1,22 +1,31 @@
-"""The config of Step-3.5, in the spelling that StepFun publishes. Transformers' own spelling is read too."""
+"""The config of Step-3.5 (StepFun).
+
+Its fields are spelt as StepFun publishes them, and Transformers' spelling of the same settings is read too. Reading a
+file expands each per-layer setting into a list with an entry for every layer, and refuses what is not implemented.
+
+Draft layers are the extra layers for multi-token prediction (MTP). They are numbered after the main layers.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from .base_config import require
-from .base_decoder import DecoderConfig, rope_settings
+from .base_decoder import DEFAULT_ROPE_THETA, DecoderConfig, RotarySpec, normalize_rope_parameters
 
-LAYER_TYPES = ("full_attention", "sliding_attention")
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LAYER_TYPES = (FULL, SLIDING)
 HEAD_FIELDS = ("num_attention_heads", "num_attention_groups", "head_dim")
 # A file may state these, but the architecture exists with one value only.
-FIXED = {
+FIXED_FIELDS = {
     "use_qk_norm": True,
     "zero_centered": True,
     "use_moe": True,
@@ -30,30 +39,60 @@ FIXED = {
     "mlp_bias": False,
     "output_router_logits": False,
 }
-# A key that we do not know is refused if it is set, and if its name speaks of the layers.
-MATHEMATICAL = re.compile(
+# An unknown field is refused if it is set and its name suggests that it changes what the layers compute.
+ARCHITECTURAL_NAME = re.compile(
     "attn|attention|head|qk|rope|rotary|norm|moe|expert|router|swa|window|sink|mlp|gate|glu|logit|scale|scaling|softcap"
     "|bias|act(_|$|iv)|embed|mtp|layer|residual|clamp|clip"
 )
-HARMLESS = re.compile("_.*|output_.*|.*_implementation|.*_token_ids?|.*_loss_(coef|weight)")
+# Fields with these names never do, whatever words they contain.
+HARMLESS_NAME = re.compile("_.*|output_.*|.*_implementation|.*_token_ids?|.*_loss_(coef|weight)")
+
+MOE_LAYER_FIELDS = ("moe_layers_enum", "mlp_layer_types", "moe_layer_freq")  # three ways to say which have experts
+MOE_TENSOR_NAME = re.compile(r"layers\.(\d+)\.moe\.")
+DEFAULT_FIRST_MOE_LAYER = 3
 HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
-EXPERTS_AT = re.compile(r"layers\.(\d+)\.moe\.")
+
+
+class LayerHeads(NamedTuple):
+    """The numbers of query heads and of key and value heads in one layer, and their size."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def _read_tensor_names(name_or_path: str | Path, hub_options: dict[str, Any]) -> Iterable[str]:
+    """The names of a checkpoint's tensors, from its index or its single file. Empty if it has no weights."""
+    with suppress(OSError):
+        index_file = cached_file(name_or_path, SAFE_WEIGHTS_INDEX_NAME, **hub_options)
+        return json.loads(Path(index_file).read_bytes())["weight_map"]
+    with suppress(OSError):
+        weights_file = cached_file(name_or_path, SAFE_WEIGHTS_NAME, **hub_options)
+        return safe_open(weights_file, "pt").keys()
+    return []
+
+
+def _refuse_unknown_architecture(unknown_fields: dict[str, Any]) -> None:
+    for name, value in unknown_fields.items():
+        if value and ARCHITECTURAL_NAME.search(name) and not HARMLESS_NAME.fullmatch(name):
+            raise ValueError(f"{name} is not a setting that we know. If it has no effect on the model, remove it.")
 
 
 class Step3p5Config(DecoderConfig):
     """Sizes default to those of Step-3.5-Flash. A per-layer list may cover the draft layers too, or stop before them.
 
     Args:
-        num_nextn_predict_layers: Draft layers for multi-token prediction (MTP), numbered after the others.
-        mtp_loss_weight: The weight of the draft layers' mean loss in `loss`. At 0 training does not run them.
-        num_attention_groups: Key and value heads.
-        attention_other_setting: The head counts and size for the layers of its `attention_type`.
+        num_nextn_predict_layers: The number of draft layers.
+        mtp_loss_weight: The weight of the draft layers' mean loss in `loss`. At 0, training does not run them.
+        num_attention_groups: The number of key and value heads.
+        attention_other_setting: Other head counts or another head size, for the layers of its `attention_type`.
         rope_theta: One number, or one for each layer.
-        yarn_only_types: The layer types to which `rope_scaling` applies, whatever its kind. By default, full ones.
-        use_rope_layers: Whether each layer rotates at all. Empty means that all do.
-        moe_layers_enum: The layers with experts, as a list or comma-separated. Loading takes it from the tensors if
-            need be. By default, those from 3 on.
-        swiglu_limits: For each layer, the clamp in its routed experts. 0 means none.
+        partial_rotary_factors: For each layer, the fraction of a head's dimensions that is rotated.
+        yarn_only_types: The layer types to which `rope_scaling` applies, be it YaRN or not. By default, full ones.
+        use_rope_layers: Whether each layer has rotary positions at all. Empty means that all do.
+        moe_layers_enum: The layers with experts, as a list or comma-separated. If a checkpoint does not state them,
+            they are found from its tensors. By default, those from 3 on.
+        swiglu_limits: For each layer, the clamp on the activations of its routed experts. 0 means none.
         swiglu_limits_shared: Likewise for the shared expert or the dense MLP.
     """
 
@@ -82,7 +121,7 @@ class Step3p5Config(DecoderConfig):
     sliding_window: int | None = 512
     use_head_wise_attn_gate: bool = True
     attention_dropout: float = 0.0
-    rope_theta: Any = 10_000.0
+    rope_theta: Any = DEFAULT_ROPE_THETA
     partial_rotary_factors: Any = None
     rope_scaling: Any = None
     yarn_only_types: Any = None
@@ -108,46 +147,32 @@ class Step3p5Config(DecoderConfig):
     use_cache: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        for alias in self.attribute_map.keys() & kwargs.keys():
-            setattr(self, alias, kwargs.pop(alias))
-        for name, value in (FIXED | {"query_pre_attn_scalar": self.head_dim}).items():
+        """`kwargs` are the file's other fields. Each one that is understood is removed from them."""
+        for alias in self.attribute_map:
+            if alias in kwargs:
+                setattr(self, alias, kwargs.pop(alias))
+
+        fixed_fields = {**FIXED_FIELDS, "query_pre_attn_scalar": self.head_dim}
+        for name, value in fixed_fields.items():
             given = kwargs.pop(name, None)
             require(given in (None, value), f"{name} must be {value!r}, not {given!r}: Step-3.5 has no other form.")
+
         self._read_layer_types(kwargs.pop("mtp_layer_types", None))
-        sliding = [kwargs.pop(name, None) for name in ("num_sliding_attention_heads", "swa_num_attention_heads")]
-        self._read_heads(sliding[0] or sliding[1], kwargs.pop("per_layer_config", None))
+        sliding_heads = kwargs.pop("num_sliding_attention_heads", None)
+        swa_heads = kwargs.pop("swa_num_attention_heads", None)
+        self._read_heads(sliding_heads or swa_heads, kwargs.pop("per_layer_config", None))
         self._read_rotary(kwargs.pop("rope_parameters", None))
-        self._read_experts(kwargs.pop("mlp_layer_types", None), kwargs.pop("moe_layer_freq", None))
-        require("sparse" not in (kwargs.pop("mtp_mlp_layer_types", None) or []), "mtp_mlp_layer_types must be dense.")
-        for name in (name for name, value in kwargs.items() if value and not HARMLESS.fullmatch(name)):
-            require(not MATHEMATICAL.search(name), f"{name} is not a setting that we know. If it is inert, remove it.")
+        self._read_moe_layers(kwargs.pop("mlp_layer_types", None), kwargs.pop("moe_layer_freq", None))
+        self._check_router()
+        self.swiglu_limits = self._read_limits("swiglu_limits")
+        self.swiglu_limits_shared = self._read_limits("swiglu_limits_shared")
+
+        draft_mlp_types = kwargs.pop("mtp_mlp_layer_types", None) or []
+        require("sparse" not in draft_mlp_types, "mtp_mlp_layer_types must be dense.")
+        _refuse_unknown_architecture(kwargs)
         super().__post_init__(**kwargs)
 
-    @classmethod
-    def completed(cls, fields: dict[str, Any], tensor_names: Callable[[], Iterable[str]]) -> dict[str, Any]:
-        """A file that does not say which layers have experts leaves that to its tensors."""
-        if any(fields.get(name) is not None for name in ("moe_layers_enum", "mlp_layer_types", "moe_layer_freq")):
-            return fields
-        names = tensor_names()
-        found = sorted({int(x[1]) for x in map(EXPERTS_AT.search, names) if x})
-        return fields | {"moe_layers_enum": found} if names else fields
-
-    @classmethod
-    def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> tuple[dict, dict]:
-        """The file's fields, `completed`."""
-        where = {key: kwargs[key] for key in HUB_OPTIONS if kwargs.get(key) is not None}
-
-        def tensor_names() -> Iterable[str]:
-            with suppress(OSError):
-                return json.loads(
-                    Path(cached_file(pretrained_model_name_or_path, SAFE_WEIGHTS_INDEX_NAME, **where)).read_bytes()
-                )["weight_map"]
-            with suppress(OSError):
-                return safe_open(cached_file(pretrained_model_name_or_path, SAFE_WEIGHTS_NAME, **where), "pt").keys()
-            return []
-
-        fields, rest = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
-        return cls.completed(fields, tensor_names), rest
+    # What the model asks of its config
 
     @property
     def depth(self) -> int:
@@ -155,148 +180,276 @@ class Step3p5Config(DecoderConfig):
         return self.num_hidden_layers + self.num_nextn_predict_layers
 
     @property
+    def draft_layers(self) -> range:
+        """The indices of the draft layers."""
+        return range(self.num_hidden_layers, self.depth)
+
+    @property
     def moe_layers(self) -> list[int]:
-        """The layers that have experts."""
+        """The indices of the layers that have experts."""
         return [int(index) for index in self.moe_layers_enum.split(",") if index.strip()]
 
     def attention_type(self, index: int) -> str:
-        """The kind of attention in a layer."""
+        """The type of attention in a main or draft layer."""
         return (self.layer_types + self.mtp_layer_types)[index]
 
-    def layer_heads(self, index: int) -> tuple[int, ...]:
-        """A layer's query heads, key and value heads, and head size."""
-        other = self.attention_other_setting or {}
-        other = other if other.get("attention_type") == self.attention_type(index) else {}
-        return tuple(other.get(name, getattr(self, name)) for name in HEAD_FIELDS)
+    def layer_heads(self, index: int) -> LayerHeads:
+        """A layer's head counts and head size."""
+        overrides = self.attention_other_setting or {}
+        if overrides.get("attention_type") != self.attention_type(index):
+            overrides = {}
+        return LayerHeads(
+            heads=overrides.get("num_attention_heads", self.num_attention_heads),
+            kv_heads=overrides.get("num_attention_groups", self.num_attention_groups),
+            head_dim=overrides.get("head_dim", self.head_dim),
+        )
 
-    def layer_rotary(self, index: int) -> tuple[dict[str, Any], int] | None:
-        """A layer's rotary settings and head size, or None if it rotates nothing."""
-        return (self._rope(index), self.layer_heads(index)[2]) if self.use_rope_layers[index] else None
+    def layer_rotary(self, index: int) -> RotarySpec | None:
+        """A layer's rotary settings, or None if it has no rotary positions."""
+        if not self.use_rope_layers[index]:
+            return None
+        return RotarySpec(self._layer_rope_parameters(index), self.layer_heads(index).head_dim)
+
+    def _layer_rope_parameters(self, index: int) -> dict[str, Any]:
+        is_scaled = self.attention_type(index) in self.yarn_only_types
+        parameters = normalize_rope_parameters(self.rope_scaling if is_scaled else None)
+        parameters["rope_theta"] = self.rope_theta[index]
+        parameters["partial_rotary_factor"] = self.partial_rotary_factors[index]
+        return parameters
+
+    # Writing
 
     def to_dict(self) -> dict[str, Any]:
-        """As published, where `layer_types` runs on through the draft layers. In memory, caches need it to stop."""
-        fields = super().to_dict() | FIXED | {"num_key_value_heads": self.num_attention_groups}  # as PEFT seeks it
-        return fields | {"layer_types": self.layer_types + fields.pop("mtp_layer_types")}
+        """All fields, with `layer_types` running on through the draft layers, as it does in the published file.
+
+        In memory it stops before them, because Transformers' caches make a layer for each entry.
+        """
+        fields = super().to_dict()
+        fields.update(FIXED_FIELDS)
+        fields["num_key_value_heads"] = self.num_attention_groups  # PEFT looks for it under this name
+        fields["layer_types"] = self.layer_types + fields.pop("mtp_layer_types")
+        return fields
+
+    def published_fields(self) -> dict[str, Any]:
+        """The config as StepFun publishes it."""
+        fields = super().to_diff_dict()
+        fields.pop("num_key_value_heads", None)
+        if self.pad_token_id is None:  # Transformers' own config class refuses a null
+            fields.pop("pad_token_id", None)
+        return fields
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What is saved. `Trainer` resumes only from Transformers' spelling of layer types and of rotary scaling."""
-        fields = {name: value for name, value in self.published_fields().items() if name != "rope_scaling"}
-        fields |= {"layer_types": self.layer_types, "mtp_layer_types": self.mtp_layer_types}
-        return fields | {
-            "rope_parameters": {self.attention_type(n): self._rope(n) for n in reversed(range(self.depth))}
-        }
+        rope_by_layer_type: dict[str, Any] = {}  # the first layer of each type stands for it
+        for index in range(self.depth):
+            rope_by_layer_type.setdefault(self.attention_type(index), self._layer_rope_parameters(index))
 
-    def published_fields(self) -> dict[str, Any]:
-        """As StepFun publishes it. Transformers' own config class refuses a null `pad_token_id`."""
-        fields = {name: x for name, x in super().to_diff_dict().items() if (name, x) != ("pad_token_id", None)}
-        return {name: x for name, x in fields.items() if name != "num_key_value_heads"}
+        fields = self.published_fields()
+        fields.pop("rope_scaling", None)
+        fields["rope_parameters"] = rope_by_layer_type
+        fields["layer_types"] = self.layer_types
+        fields["mtp_layer_types"] = self.mtp_layer_types
+        return fields
 
-    def _rope(self, index: int) -> dict[str, Any]:
-        scaling = self.rope_scaling if self.attention_type(index) in self.yarn_only_types else None
-        own = {"rope_theta": self.rope_theta[index], "partial_rotary_factor": self.partial_rotary_factors[index]}
-        return rope_settings(scaling, 0) | own
+    # Reading
 
-    def _per_layer(self, name: str, default: Any, *, by_type: bool = True) -> list:
-        """A setting for every layer. Where the list stops, a draft layer follows the last layer of its type."""
+    @classmethod
+    def get_config_dict(
+        cls, pretrained_model_name_or_path: str | Path, **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Read config.json, and look at the tensors beside it if it does not say which layers have experts."""
+        hub_options = {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
+        read_tensor_names = partial(_read_tensor_names, pretrained_model_name_or_path, hub_options)
+        fields, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        return cls.fill_in_moe_layers(fields, read_tensor_names), unused_kwargs
+
+    @classmethod
+    def fill_in_moe_layers(
+        cls, fields: dict[str, Any], read_tensor_names: Callable[[], Iterable[str]]
+    ) -> dict[str, Any]:
+        """If the fields of a config.json do not say which layers have experts, find that from the tensors' names."""
+        if any(fields.get(name) is not None for name in MOE_LAYER_FIELDS):
+            return fields
+        tensor_names = read_tensor_names()
+        if not tensor_names:
+            return fields
+        matches = [MOE_TENSOR_NAME.search(name) for name in tensor_names]
+        moe_layers = {int(match[1]) for match in matches if match}
+        return {**fields, "moe_layers_enum": sorted(moe_layers)}
+
+    def _expand_per_layer(self, name: str, default: Any, *, drafts_inherit: bool) -> list:
+        """The field `name` as a list with an entry for every layer. It may be empty, a single value, or a list.
+
+        If a list stops before the draft layers, they get `default`. With `drafts_inherit`, each gets the value of the
+        last main layer of its type instead.
+        """
         values = getattr(self, name)
-        if not isinstance(values, list | tuple) or not values:
-            return [default if values in (None, [], ()) else values] * self.depth
-        lengths = dict.fromkeys([self.num_hidden_layers, self.depth])
+        if values in (None, [], ()):
+            return [default] * self.depth
+        if not isinstance(values, list | tuple):
+            return [values] * self.depth
+
+        lengths = sorted({self.num_hidden_layers, self.depth})
         require(len(values) in lengths, f"{name} has {len(values)} entries, not {' or '.join(map(str, lengths))}.")
-        like = dict(zip(self.layer_types, values, strict=False)) if by_type else {}
-        return [*values, *(like.get(self.attention_type(n), default) for n in range(len(values), self.depth))]
+        last_of_type = dict(zip(self.layer_types, values, strict=False)) if drafts_inherit else {}
+        expanded = list(values)
+        for index in range(len(values), self.depth):
+            expanded.append(last_of_type.get(self.attention_type(index), default))
+        return expanded
 
     def _read_layer_types(self, draft_types: list[str] | None) -> None:
-        main, drafts = self.num_hidden_layers, self.num_nextn_predict_layers
-        require(isinstance(drafts, int) and drafts >= 0, f"num_nextn_predict_layers must be 0 or more, not {drafts}.")
-        types = list(self.layer_types or ["full_attention"] * main)
-        if len(types) == main:
-            types += draft_types or ["sliding_attention" if "sliding_attention" in types else "full_attention"] * drafts
-        self._check_layer_types(LAYER_TYPES, types, self.depth)
-        self.layer_types, self.mtp_layer_types = types[:main], types[main:]
-        if "sliding_attention" in types:
+        """Leave the main layers' types in `layer_types`, and the draft layers' in `mtp_layer_types`."""
+        num_main = self.num_hidden_layers
+        num_drafts = self.num_nextn_predict_layers
+        require(
+            isinstance(num_drafts, int) and num_drafts >= 0,
+            f"num_nextn_predict_layers must be 0 or more, not {num_drafts}.",
+        )
+
+        layer_types = list(self.layer_types or [FULL] * num_main)
+        if len(layer_types) == num_main:
+            default_draft_type = SLIDING if SLIDING in layer_types else FULL
+            layer_types += draft_types or [default_draft_type] * num_drafts
+        self._check_layer_types(LAYER_TYPES, layer_types, self.depth)
+        self.layer_types = layer_types[:num_main]
+        self.mtp_layer_types = layer_types[num_main:]
+
+        if SLIDING in layer_types:
             window = self.sliding_window
             require(isinstance(window, int) and window >= 2, f"sliding_window must be at least 2, not {window}.")
         require(self.mtp_loss_weight >= 0, f"mtp_loss_weight must be 0 or more, not {self.mtp_loss_weight}.")
-        require(drafts or not self.mtp_loss_weight, "mtp_loss_weight needs num_nextn_predict_layers above 0.")
+        if self.mtp_loss_weight:
+            require(num_drafts > 0, "mtp_loss_weight needs num_nextn_predict_layers above 0.")
 
-    def _read_heads(self, sliding_heads: int | None, per_layer: dict | None) -> None:
-        per_layer = {int(index): overrides for index, overrides in (per_layer or {}).items()}
-        sliding_heads = sliding_heads or next((x.get("num_attention_heads") for x in per_layer.values()), None)
+    def _read_heads(self, sliding_heads: int | None, per_layer_config: dict | None) -> None:
+        """Bring the other spellings of the sliding layers' number of heads into `attention_other_setting`."""
+        layer_overrides = {int(index): overrides for index, overrides in (per_layer_config or {}).items()}
+        if layer_overrides and not sliding_heads:
+            first_overrides = next(iter(layer_overrides.values()))
+            sliding_heads = first_overrides.get("num_attention_heads")
         if sliding_heads and not self.attention_other_setting:
-            self.attention_other_setting = {"attention_type": "sliding_attention", "num_attention_heads": sliding_heads}
-        if other := self.attention_other_setting:
-            kind = other.get("attention_type")
-            require(kind in LAYER_TYPES, f"attention_other_setting needs an attention_type in {LAYER_TYPES}.")
-            other = self.attention_other_setting = {name: getattr(self, name) for name in HEAD_FIELDS} | other
-            unknown = other.keys() - {"attention_type", "true_head_dim", *HEAD_FIELDS}
-            require(not unknown, f"attention_other_setting has {sorted(unknown)}, which we do not know.")
-            require(other.get("true_head_dim") in (None, other["head_dim"]), "true_head_dim must equal head_dim.")
-            agrees = kind != "sliding_attention" or sliding_heads in (None, other["num_attention_heads"])
-            require(agrees, f"attention_other_setting does not give the sliding layers {sliding_heads} heads.")
+            self.attention_other_setting = {"attention_type": SLIDING, "num_attention_heads": sliding_heads}
+        if self.attention_other_setting:
+            self._complete_other_setting(sliding_heads)
+
         for index in range(self.depth):
-            heads, groups, _ = self.layer_heads(index)
-            require(heads % groups == 0, f"num_attention_groups, {groups}, does not divide {heads} attention heads.")
-            if per_layer and index < self.num_hidden_layers:
-                stated = {"num_attention_heads": self.num_attention_heads} | per_layer.get(index, {})
+            heads, kv_heads, _ = self.layer_heads(index)
+            require(
+                heads % kv_heads == 0, f"num_attention_groups, {kv_heads}, does not divide {heads} attention heads."
+            )
+            if layer_overrides and index < self.num_hidden_layers:
+                stated = {"num_attention_heads": self.num_attention_heads, **layer_overrides.get(index, {})}
                 require(
                     stated == {"num_attention_heads": heads},
                     "per_layer_config can only give all sliding layers one num_attention_heads.",
                 )
 
-    def _read_rotary(self, by_type: dict[str, Any] | None) -> None:
-        if by_type:
-            types = self.layer_types + self.mtp_layer_types
-            by_type = by_type if any(kind in by_type for kind in types) else dict.fromkeys(types, by_type)
-            require(by_type.keys() >= set(types), f"rope_parameters needs settings for each of {sorted(set(types))}.")
-            settings = [rope_settings(by_type[kind], 10_000.0) for kind in types]
-            thetas, factors = zip(
-                *((x.pop("rope_theta"), x.pop("partial_rotary_factor", 1.0)) for x in settings), strict=True
-            )
-            # Lists say more, since they can differ within a type.
-            self.rope_theta = self.rope_theta if isinstance(self.rope_theta, list) else thetas
-            self.partial_rotary_factors = self.partial_rotary_factors or factors
-            scaled = {kind: x for kind, x in zip(types, settings, strict=True) if x["rope_type"] != "default"}
-            self.rope_scaling = next(iter(scaled.values()), None)
-            self.yarn_only_types = list(scaled) or self.yarn_only_types
-            require(all(x == self.rope_scaling for x in scaled.values()), "rope_parameters can have one scaling only.")
-        if self.yarn_only_types is None:
-            self.yarn_only_types = ["full_attention"]
-        require(
-            self.yarn_only_types or not self.rope_scaling,
-            "yarn_only_types is empty, which some readers take as all layers and some as none. List the layer types.",
-        )
-        require(set(self.yarn_only_types) <= set(LAYER_TYPES), f"yarn_only_types may hold only {LAYER_TYPES}.")
-        self.rope_theta = self._per_layer("rope_theta", 10_000.0)
-        self.partial_rotary_factors = self._per_layer("partial_rotary_factors", 1.0)
-        self.use_rope_layers = self._per_layer("use_rope_layers", True, by_type=False)
-        for index, factor in enumerate(self.partial_rotary_factors):
-            self._rope(index)  # refuses an unknown scaling
-            rotated = int(factor * self.layer_heads(index)[2])
+    def _complete_other_setting(self, sliding_heads: int | None) -> None:
+        """Fill in what `attention_other_setting` leaves out, and check it against `sliding_heads`."""
+        setting = dict(self.attention_other_setting)
+        for name in HEAD_FIELDS:
+            setting.setdefault(name, getattr(self, name))
+        self.attention_other_setting = setting
+
+        layer_type = setting.get("attention_type")
+        require(layer_type in LAYER_TYPES, f"attention_other_setting needs an attention_type in {LAYER_TYPES}.")
+        unknown = setting.keys() - {"attention_type", "true_head_dim", *HEAD_FIELDS}
+        require(not unknown, f"attention_other_setting has {sorted(unknown)}, which we do not know.")
+        require(setting.get("true_head_dim") in (None, setting["head_dim"]), "true_head_dim must equal head_dim.")
+        if layer_type == SLIDING and sliding_heads is not None:
             require(
-                0 < factor <= 1 and rotated > 0 and rotated % 2 == 0,
+                setting["num_attention_heads"] == sliding_heads,
+                f"attention_other_setting does not give the sliding layers {sliding_heads} heads.",
+            )
+
+    def _read_rotary(self, rope_parameters: dict[str, Any] | None) -> None:
+        if rope_parameters:
+            self._read_rope_parameters(rope_parameters)
+        if self.yarn_only_types is None:
+            self.yarn_only_types = [FULL]
+        if self.rope_scaling and not self.yarn_only_types:
+            raise ValueError(
+                "yarn_only_types is empty, which some readers take as all layers and some as none. "
+                "List the layer types."
+            )
+        require(set(self.yarn_only_types) <= set(LAYER_TYPES), f"yarn_only_types may hold only {LAYER_TYPES}.")
+
+        self.rope_theta = self._expand_per_layer("rope_theta", DEFAULT_ROPE_THETA, drafts_inherit=True)
+        self.partial_rotary_factors = self._expand_per_layer("partial_rotary_factors", 1.0, drafts_inherit=True)
+        self.use_rope_layers = self._expand_per_layer("use_rope_layers", True, drafts_inherit=False)
+        for index, factor in enumerate(self.partial_rotary_factors):
+            self._layer_rope_parameters(index)  # refuses an unknown type of scaling
+            rotary_dim = int(factor * self.layer_heads(index).head_dim)
+            require(
+                0 < factor <= 1 and rotary_dim > 0 and rotary_dim % 2 == 0,
                 f"partial_rotary_factors[{index}] is {factor}, which must leave an even number of a head's dimensions.",
             )
 
-    def _read_experts(self, mlp_types: list[str] | None, frequency: list[int] | None) -> None:
-        sparse = [kind == "sparse" for kind in mlp_types] if mlp_types else frequency
+    def _read_rope_parameters(self, rope_parameters: dict[str, Any]) -> None:
+        """Translate Transformers' `rope_parameters`, for all layers or by layer type, into StepFun's fields."""
+        layer_types = self.layer_types + self.mtp_layer_types
+        is_by_layer_type = any(layer_type in rope_parameters for layer_type in layer_types)
+        if not is_by_layer_type:
+            rope_parameters = dict.fromkeys(layer_types, rope_parameters)
+        require(
+            rope_parameters.keys() >= set(layer_types),
+            f"rope_parameters needs settings for each of {sorted(set(layer_types))}.",
+        )
+
+        thetas = []
+        factors = []
+        scaling_by_type = {}
+        for layer_type in layer_types:
+            parameters = normalize_rope_parameters(rope_parameters[layer_type])
+            thetas.append(parameters.pop("rope_theta"))
+            factors.append(parameters.pop("partial_rotary_factor", 1.0))
+            if parameters["rope_type"] != "default":
+                scaling_by_type[layer_type] = parameters
+
+        # If the file has StepFun's lists too, they win, because they can differ within a layer type.
+        if not isinstance(self.rope_theta, list):
+            self.rope_theta = thetas
+        if not self.partial_rotary_factors:
+            self.partial_rotary_factors = factors
+
+        self.rope_scaling = None
+        if scaling_by_type:
+            scaling, *others = scaling_by_type.values()
+            require(all(other == scaling for other in others), "rope_parameters can have one scaling only.")
+            self.rope_scaling = scaling
+            self.yarn_only_types = list(scaling_by_type)
+
+    def _read_moe_layers(self, mlp_layer_types: list[str] | None, moe_layer_freq: list[int] | None) -> None:
+        """Leave `moe_layers_enum` as a comma-separated string, from any of its three spellings."""
         if self.moe_layers_enum is None:
-            listed = [index for index, flag in enumerate(sparse or []) if flag]
-            self.moe_layers_enum = listed if sparse else range(3, self.num_hidden_layers)
+            if mlp_layer_types:
+                self.moe_layers_enum = [index for index, kind in enumerate(mlp_layer_types) if kind == "sparse"]
+            elif moe_layer_freq:
+                self.moe_layers_enum = [index for index, has_experts in enumerate(moe_layer_freq) if has_experts]
+            else:
+                self.moe_layers_enum = range(DEFAULT_FIRST_MOE_LAYER, self.num_hidden_layers)
         if not isinstance(self.moe_layers_enum, str):
             self.moe_layers_enum = ",".join(map(str, self.moe_layers_enum))
-        numbers = {"", *map(str, range(self.num_hidden_layers))}
+
+        listed = {entry.strip() for entry in self.moe_layers_enum.split(",") if entry.strip()}
+        main_layers = {str(index) for index in range(self.num_hidden_layers)}
         require(
-            {index.strip() for index in self.moe_layers_enum.split(",")} <= numbers,
+            listed <= main_layers,
             f"moe_layers_enum must list layers from 0 to {self.num_hidden_layers - 1}, not {self.moe_layers_enum!r}.",
         )
+
+    def _check_router(self) -> None:
         require(0 < self.moe_top_k <= self.moe_num_experts, f"moe_top_k must be from 1 to {self.moe_num_experts}.")
         activation = self.moe_router_activation
         require(activation in ("sigmoid", "softmax"), f"moe_router_activation is sigmoid or softmax, not {activation}.")
-        for name in ("swiglu_limits", "swiglu_limits_shared"):
-            limits = [limit or 0 for limit in self._per_layer(name, 0, by_type=False)]
-            require(min(limits) >= 0, f"{name} must not be negative.")
-            setattr(self, name, limits)
+
+    def _read_limits(self, name: str) -> list[float]:
+        """One of the two lists of clamps, with 0 in place of null."""
+        limits = [limit or 0 for limit in self._expand_per_layer(name, 0, drafts_inherit=False)]
+        require(min(limits) >= 0, f"{name} must not be negative.")
+        return limits
+
+    completed = fill_in_moe_layers  # RENAMED
 
 
 Step3p5Config.register_for_auto_class()

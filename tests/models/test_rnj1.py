@@ -14,7 +14,7 @@ from oblivion import Rnj1Config, Rnj1ForCausalLM, base_masks
 
 @pytest.fixture(params=["mask", "segments"])
 def path(request, monkeypatch):
-    monkeypatch.setattr(base_masks, "SHORT", 128 if request.param == "mask" else 0)
+    monkeypatch.setattr(base_masks, "MAX_DENSE_TOKENS", 128 if request.param == "mask" else 0)
 
 
 def oracle(model):
