@@ -1,1 +1,1 @@
-"""The fast paths. install.py is the one step that gives them to a model."""
+"""The fast paths: CUDA graphs, Triton kernels, and modules that run them. install.py gives them to a model."""

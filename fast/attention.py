@@ -1,112 +1,204 @@
-"""The replacement for attention."""
+"""The replacement for an attention module: a subclass of its class, which install.py swaps in if both compute the same.
+
+It covers the usual variations: norms on the query, key or value heads, partial or no rotary positions, values that are
+the keys, and a sigmoid gate on the result. It has two fast ways:
+
+- In a step of a CUDA graph, one kernel norms, rotates, stores and attends: `decode_step`.
+- Any other call runs the norm and rotation kernels, and then the backend in sdpa.py: `_attend`.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ..base_attention import rotate as plain_rotate
 from ..base_masks import LazyMask
 from ..base_private import release_prompt
 from .graph_cache import GraphCacheLayer
-from .kernel_attend import attend
-from .kernel_decode import Norm
+from .kernel_attend import HeadNorms, Heads, attend_step
+from .kernel_decode import NO_NORM, Norm
+from .kernel_launch import MIN_DOT_SIZE, is_power_of_two
 from .kernel_rotate import rotate
+from .linears import apply_linears, can_bypass, kernels_take
 from .modules import FastRMSNorm
-from .replacement import Replacement, apply_linears, is_bare, power_of_two, stream, takes
+from .replacement import Probe, Replacement, random_hidden_states
 from .sdpa import attend_without_mask
-from .switch import BACKEND, stepping_aside
+from .switch import SDPA_BACKEND, retry_without_kernels
+
+Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]  # rotates [tokens, heads, head size] by cos and sin
+
+
+class NormModules(NamedTuple):
+    """The module's norms over each head, where it has them."""
+
+    query: nn.Module | None
+    key: nn.Module | None
+    value: nn.Module | None
 
 
 class FastAttention(Replacement):
-    """Takes over the steps that `generate` replays, and calls on several tokens, under our own attention backend."""
+    """Only for modules that use our attention backend, so that a backend which the user chose is respected."""
+
+    config: PreTrainedConfig
+    layer_idx: int
+    layer_type: str
+    head_dim: int
+    num_key_value_groups: int
+    scaling: float
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    v_proj: nn.Linear | None  # None where Gemma 4 uses its keys as values
+    o_proj: nn.Linear
 
     @staticmethod
-    def suits(module: Any) -> bool:
-        if not {"q_proj", "k_proj", "o_proj"} <= module._modules.keys() or not hasattr(module, "config"):
+    def suits(module: nn.Module) -> bool:
+        config = getattr(module, "config", None)
+        if config is None or not {"q_proj", "k_proj", "o_proj"} <= module._modules.keys():
             return False
-        backend = module.config._attn_implementation  # RNJ-1's masks are lazy under stock's `sdpa` too
-        return backend == BACKEND or (backend, module.config.model_type) == ("sdpa", "rnj1")
+        if config._attn_implementation == "sdpa":
+            return config.model_type == "rnj1"  # its masks are lazy under the stock backend too
+        return config._attn_implementation == SDPA_BACKEND
 
     @staticmethod
-    def probes(module: Any) -> list[tuple[Tensor, dict[str, Any]]]:
-        x, size = stream(largest=3), module.head_dim
-        tokens = torch.arange(x.shape[1])
-        mask = ((tokens[:, None] >= tokens) & (tokens != 1))[None, None]
-        shared = {"attention_mask": mask, "position_ids": 10**5 * tokens[None], "shared_kv_states": {}}
-        angles = (torch.randn(1, len(tokens), n, dtype=x.dtype).repeat(1, 1, 2) for n in (size // 2, size // 4))
-        return [(x, shared | {"position_embeddings": y}) for y in [*((z.cos(), z.sin()) for z in angles), None]]
+    def probes(module: Any) -> list[Probe]:
+        """With all of each head rotated, with half of it, and with none. The mask has a hole, and positions are far."""
+        hidden_states = random_hidden_states(largest=3)
+        positions = torch.arange(hidden_states.shape[1])
+        mask = (positions[:, None] >= positions) & (positions != 1)
+        kwargs = {"attention_mask": mask[None, None], "position_ids": 10**5 * positions[None], "shared_kv_states": {}}
+        rotary_tables: list[tuple[Tensor, Tensor] | None] = []
+        for frequencies in (module.head_dim // 2, module.head_dim // 4):
+            angles = torch.randn(1, len(positions), frequencies, dtype=hidden_states.dtype).repeat(1, 1, 2)
+            rotary_tables.append((angles.cos(), angles.sin()))
+        rotary_tables.append(None)
+        return [Probe(hidden_states, {**kwargs, "position_embeddings": tables}) for tables in rotary_tables]
 
-    def on_twins(self, x: Tensor, **kwargs: Any) -> Tensor:
-        return self._attend(x, kwargs, lambda part, cos, sin: plain_rotate(part, cos[:, None], sin[:, None]))
+    def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        return self._attend(hidden_states, kwargs, _rotate_plainly)
 
-    @stepping_aside
-    def forward(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        x = args[0] if args else kwargs["hidden_states"]
-        if len(args) > 1 or not self._takes(x, kwargs):
+    @retry_without_kernels
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        hidden_states = args[0] if args else kwargs["hidden_states"]
+        if len(args) > 1 or not self._takes_call(hidden_states, kwargs):
             return super().forward(*args, **kwargs)
-        if not self.can_step(x, kwargs):
-            return self._attend(x, kwargs, rotate), None
-        return apply_linears(self.step(apply_linears(x, *self.linears().values()), kwargs), self.o_proj)[0], None
+        if not self.can_decode_step(hidden_states, kwargs):
+            return self._attend(hidden_states, kwargs, rotate), None
+        projected = apply_linears(hidden_states, *self.input_projections().values())
+        (output,) = apply_linears(self.decode_step(projected, kwargs), self.o_proj)
+        return output, None
 
-    def _takes(self: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
-        backend, is_lazy = self.config._attn_implementation, isinstance(kwargs.get("attention_mask"), LazyMask)
-        return (backend == BACKEND or (is_lazy and backend == "sdpa")) and takes(x)
+    def _takes_call(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
+        backend = self.config._attn_implementation
+        has_lazy_mask = isinstance(kwargs.get("attention_mask"), LazyMask)
+        backend_fits = backend == SDPA_BACKEND or (backend == "sdpa" and has_lazy_mask)
+        return backend_fits and kernels_take(hidden_states)
 
-    def can_step(self: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
-        """Whether this is a step of a graph, and the kernel can take it."""
-        layers = getattr(kwargs.get("cache"), "layers", ())
-        if len(layers) <= self.layer_idx or not isinstance(layer := layers[self.layer_idx], GraphCacheLayer):
+    def can_decode_step(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
+        """Whether this call is a step of a CUDA graph, and the decoding kernel can take it."""
+        cache_layers = getattr(kwargs.get("cache"), "layers", ())
+        if self.layer_idx >= len(cache_layers):
             return False
-        known = all(norm is None or (isinstance(norm, FastRMSNorm) and is_bare(norm, x)) for norm in self._norms())
-        fits = layer.keys.dtype == x.dtype and power_of_two(self.head_dim) and self.head_dim >= 16
-        return known and fits and self._takes(x, kwargs)
+        cache_layer = cache_layers[self.layer_idx]
+        if not isinstance(cache_layer, GraphCacheLayer) or cache_layer.keys.dtype != hidden_states.dtype:
+            return False
+        if self.head_dim < MIN_DOT_SIZE or not is_power_of_two(self.head_dim):
+            return False
+        for norm in self._norm_modules():
+            if norm is not None and not (isinstance(norm, FastRMSNorm) and can_bypass(norm, hidden_states)):
+                return False
+        return self._takes_call(hidden_states, kwargs)
 
-    def step(self: Any, made: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor:
-        """From what the `linears` have made to what `o_proj` reads."""
-        (new, gate), rotary = self._heads(made), kwargs.get("position_embeddings")
-        layer, mask = kwargs["cache"].layers[self.layer_idx], kwargs.get("attention_mask")
-        dense: Any = mask.dense(layer.max_cache_len, made[0].device) if isinstance(mask, LazyMask) else mask
-        specs = [Norm() if norm is None else norm.spec for norm in self._norms()]
-        gate = None if gate is None else gate.flatten(0, 1)
-        return attend([part.flatten(0, 1) for part in new], specs, rotary, layer, dense, self._scale(), gate)
+    def decode_step(self, projected: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor:
+        """From the outputs of `input_projections` to the input of `o_proj`."""
+        heads = self._split_heads(projected)
+        norms = HeadNorms(*map(_as_kernel_argument, self._norm_modules()))
+        cache_layer = kwargs["cache"].layers[self.layer_idx]
+        mask = kwargs["attention_mask"]
+        if isinstance(mask, LazyMask):
+            mask = mask.dense(cache_layer.max_cache_len, heads.query.device)
+        return attend_step(heads, norms, kwargs.get("position_embeddings"), cache_layer, mask, self._score_scale())
 
-    def _norms(self) -> list[Any]:
+    def input_projections(self) -> dict[str, nn.Linear]:
+        """The linear layers that read the hidden states."""
+        linears = {"query": self.q_proj, "key": self.k_proj}
+        if self.v_proj is not None:
+            linears["value"] = self.v_proj
+        gate_proj = getattr(self, "gate_proj", getattr(self, "g_proj", None))
+        if gate_proj is not None:
+            linears["gate"] = gate_proj
+        return linears
+
+    def _norm_modules(self) -> NormModules:
         shared = getattr(self, "qk_norm", None)
-        return [getattr(self, "q_norm", shared), getattr(self, "k_norm", shared), getattr(self, "v_norm", None)]
+        return NormModules(
+            query=getattr(self, "q_norm", shared),
+            key=getattr(self, "k_norm", shared),
+            value=getattr(self, "v_norm", None),
+        )
 
-    def _scale(self: Any) -> float:
+    def _score_scale(self) -> float:
         return self.scaling * getattr(self, "qk_scale_factor", 1)
 
-    def linears(self: Any) -> dict[str, Any]:
-        """Those that read the stream."""
-        linears = {"q": self.q_proj, "k": self.k_proj, "v": self.v_proj}
-        linears["gate"] = getattr(self, "gate_proj", getattr(self, "g_proj", None))
-        return {name: linear for name, linear in linears.items() if linear is not None}
-
-    def _heads(self: Any, projections: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
-        """Query, key and value as [rows, tokens, heads, size], and what gates the result, if anything."""
-        made = dict(zip(self.linears(), projections, strict=True))
-        key, value = (made.get(name, made["k"]).unflatten(-1, (-1, self.head_dim)) for name in "kv")
-        heads = key.shape[2] * self.num_key_value_groups, -1
-        query, gate = made["q"].unflatten(-1, heads), made["gate"].unflatten(-1, heads) if "gate" in made else None
+    def _split_heads(self, projected: Sequence[Tensor]) -> Heads:
+        """The outputs of `input_projections`, each as [rows, tokens, heads, size]."""
+        by_name = dict(zip(self.input_projections(), projected, strict=True))
+        key = by_name["key"].unflatten(-1, (-1, self.head_dim))
+        value = by_name.get("value", by_name["key"]).unflatten(-1, (-1, self.head_dim))
+        query_heads = key.shape[2] * self.num_key_value_groups
+        query = by_name["query"].unflatten(-1, (query_heads, -1))
+        gate = None
         if query.shape[-1] > self.head_dim:  # Qwen3.5 projects each head's gate beside its query
             query, gate = query.chunk(2, dim=-1)
-        return [query, key, value], gate
+        elif "gate" in by_name:
+            gate = by_name["gate"].unflatten(-1, (query_heads, -1))
+        return Heads(query, key, value, gate)
 
-    def _attend(self: Any, x: Tensor, kwargs: dict[str, Any], rotate: Callable) -> Tensor:
-        new, gate = self._heads(apply_linears(x, *self.linears().values()))
-        new = [part if norm is None else norm(part) for norm, part in zip(self._norms(), new, strict=True)]
-        if (rotary := kwargs.get("position_embeddings")) is not None:
-            cos, sin = (table.expand(*x.shape[:2], -1).flatten(0, 1) for table in rotary)
-            new[:2] = (rotate(part.flatten(0, 1), cos, sin).view(part.shape) for part in new[:2])
-        query, key, value = (part.to(new[2].dtype).transpose(1, 2) for part in new)
-        if (cache := kwargs.get("cache")) is not None:
+    def _attend(self, hidden_states: Tensor, kwargs: dict[str, Any], rotation: Rotation) -> Tensor:
+        """The whole module, step by step."""
+        rows, tokens, _ = hidden_states.shape
+        query, key, value, gate = self._split_heads(apply_linears(hidden_states, *self.input_projections().values()))
+
+        norms = self._norm_modules()
+        if norms.query is not None:
+            query = norms.query(query)
+        if norms.key is not None:
+            key = norms.key(key)
+        if norms.value is not None:
+            value = norms.value(value)
+
+        rotary_tables = kwargs.get("position_embeddings")
+        if rotary_tables is not None:
+            cos, sin = (table.expand(rows, tokens, -1).flatten(0, 1) for table in rotary_tables)
+            query = rotation(query.flatten(0, 1), cos, sin).view(query.shape)
+            key = rotation(key.flatten(0, 1), cos, sin).view(key.shape)
+
+        # Under autocast a norm may have returned fp32. From here on, tensors are [rows, heads, tokens, size].
+        query = query.to(value.dtype).transpose(1, 2)
+        key = key.to(value.dtype).transpose(1, 2)
+        value = value.transpose(1, 2)
+        cache = kwargs.get("cache")
+        if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
-            release_prompt(cache.layers[self.layer_idx], x.shape[1])
-        if getattr(self, "store_full_length_kv", False):  # for Gemma 4's drafters
+            release_prompt(cache.layers[self.layer_idx], tokens)
+        if getattr(self, "store_full_length_kv", False):  # Gemma 4's drafters read these
             kwargs["shared_kv_states"][self.layer_type] = key, value
-        options = {"scaling": self._scale(), "dropout": self.config.attention_dropout if self.training else 0.0}
-        mixed = attend_without_mask(self, query, key, value, kwargs.get("attention_mask"), **options)[0]
-        return apply_linears((mixed if gate is None else mixed * gate.sigmoid()).flatten(2), self.o_proj)[0]
+
+        dropout = self.config.attention_dropout if self.training else 0.0
+        attended, _ = attend_without_mask(
+            self, query, key, value, kwargs.get("attention_mask"), scaling=self._score_scale(), dropout=dropout
+        )
+        if gate is not None:
+            attended = attended * gate.sigmoid()
+        (output,) = apply_linears(attended.flatten(2), self.o_proj)
+        return output
+
+
+def _rotate_plainly(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return plain_rotate(heads, cos[:, None], sin[:, None])
+
+
+def _as_kernel_argument(norm: FastRMSNorm | None) -> Norm:
+    return NO_NORM if norm is None else norm.as_kernel_argument()

@@ -1,79 +1,129 @@
-"""Chunked attention over whole chunks as two cuDNN passes: each chunk on itself, and on the chunk before.
+"""RNJ-1's chunked attention as two cuDNN passes, for batches that consist of whole chunks.
 
-The passes are joined by their log-sum-exps. Given the joined output and log-sum-exp, the backward pass of each gives
-exactly its share of the gradients. Axes: n chunks, H heads, C tokens in a chunk, d head size.
+In chunked attention a token sees its own chunk up to itself, and the whole chunk before that. The near pass attends
+each chunk to itself, and the far pass to the chunk before. Their outputs are joined by their log-sum-exps (lse). Given
+the joined output and lse, the backward pass of each gives exactly its share of the gradients.
 """
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base_masks import Segments
 from .masks import FastMask
-from .switch import card_for
+from .switch import HOPPER, gpu_generation
 
-SHORTEST = 512  # cuDNN takes 0.1 s to plan each new shape, which small chunks would not repay
+MIN_CHUNK_TOKENS = 512  # cuDNN takes 0.1 s to plan each new shape, which smaller chunks would not repay
+CHUNK_MULTIPLE = 128
+HEAD_SIZES = (64, 128)
+
+
+class FarPass(NamedTuple):
+    """The far pass of one document, as indices of chunks."""
+
+    queries: slice  # all its chunks but the first
+    keys: slice  # all but the last
 
 
 def two_passes_apply(query: Tensor, lengths: list[int]) -> bool:
     """Whether cuDNN is the fastest way through segments of these lengths. It is on Hopper, if they are all alike."""
-    alike = len(set(lengths)) == 1 and lengths[0] >= SHORTEST and lengths[0] % 128 == 0
-    return card_for(query) == 9 and query.shape[-1] in (64, 128) and alike and torch.backends.cuda.cudnn_sdp_enabled()
+    if len(set(lengths)) != 1 or lengths[0] < MIN_CHUNK_TOKENS or lengths[0] % CHUNK_MULTIPLE != 0:
+        return False
+    return gpu_generation(query) == HOPPER and query.shape[-1] in HEAD_SIZES and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[:2]
+def _cudnn_forward(query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, Tensor]:
+    output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        query, key, value, attn_bias=None, compute_log_sumexp=True, dropout_p=0.0, is_causal=is_causal, scale=scale
+    )
+    return output, lse
 
 
-def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
-) -> Any:
-    seed, size = q.new_empty((), dtype=torch.long), q.shape[2]  # without dropout, the seed is not read
+def _cudnn_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, scale: float, is_causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    unread = query.new_empty((), dtype=torch.long)  # the random state matters only with dropout
+    chunk_tokens = query.shape[2]
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        grad, q, k, v, out, lse, seed, seed, None, None, None, size, size, 0.0, causal, scale=scale
+        grad,
+        query,
+        key,
+        value,
+        output,
+        lse,
+        philox_seed=unread,
+        philox_offset=unread,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=chunk_tokens,
+        max_k=chunk_tokens,
+        dropout_p=0.0,
+        is_causal=is_causal,
+        scale=scale,
     )
 
 
 class _TwoPasses(torch.autograd.Function):
-    """On [n, H, C, d]. Each of `pairs` is a run of chunks that look back, and the run that they look at."""
+    """Tensors are [chunks, heads, tokens in a chunk, head size]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, pairs: list[tuple[slice, slice]], scale: float) -> Tensor:
-        out, lse = _forward(q, k, v, True, scale)
-        for later, earlier in pairs:
-            far_out, far_lse = _forward(q[later], k[earlier], v[earlier], False, scale)
-            out[later].lerp_(far_out, torch.sigmoid(far_lse - lse[later]).to(out.dtype))
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, far_passes: list[FarPass], scale: float) -> Tensor:
+        output, lse = _cudnn_forward(query, key, value, scale, is_causal=True)
+        for later, earlier in far_passes:
+            far_output, far_lse = _cudnn_forward(query[later], key[earlier], value[earlier], scale, is_causal=False)
+            far_share = torch.sigmoid(far_lse - lse[later])
+            output[later].lerp_(far_output, far_share.to(output.dtype))
             lse[later] = torch.logaddexp(lse[later], far_lse)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.pairs, ctx.scale = pairs, scale
-        return out
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.far_passes = far_passes
+        ctx.scale = scale
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        q, k, v, out, lse = ctx.saved_tensors
-        grad = grad if grad.stride() == out.stride() else torch.empty_like(out).copy_(grad)
-        dq, dk, dv = _backward(grad, q, k, v, out, lse, True, ctx.scale)
-        for later, earlier in ctx.pairs:
-            far = _backward(grad[later], q[later], k[earlier], v[earlier], out[later], lse[later], False, ctx.scale)
-            for total, share in zip((dq[later], dk[earlier], dv[earlier]), far, strict=True):
-                total += share
-        return dq, dk, dv, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, value, output, lse = ctx.saved_tensors
+        if grad.stride() != output.stride():  # cuDNN wants one layout for both
+            grad = torch.empty_like(output).copy_(grad)
+        query_grad, key_grad, value_grad = _cudnn_backward(
+            grad, query, key, value, output, lse, ctx.scale, is_causal=True
+        )
+        for later, earlier in ctx.far_passes:
+            far_inputs = query[later], key[earlier], value[earlier]
+            far_query_grad, far_key_grad, far_value_grad = _cudnn_backward(
+                grad[later], *far_inputs, output[later], lse[later], ctx.scale, is_causal=False
+            )
+            query_grad[later].add_(far_query_grad)
+            key_grad[earlier].add_(far_key_grad)
+            value_grad[earlier].add_(far_value_grad)
+        return query_grad, key_grad, value_grad, None, None
 
 
 def attend_in_two_passes(query: Tensor, key: Tensor, value: Tensor, lookbacks: list[int], scale: float) -> Tensor:
-    """Attention on [tokens, H, d], cut into one equal chunk for each of `lookbacks`. A document begins at each 0."""
-    starts = [index for index, lookback in enumerate(lookbacks) if not lookback]
-    documents = zip(starts, [*starts[1:], len(lookbacks)], strict=True)
-    pairs = [(slice(start + 1, end), slice(start, end - 1)) for start, end in documents if end - start > 1]
-    q, k, v = (x.contiguous().unflatten(0, (len(lookbacks), -1)).transpose(1, 2) for x in (query, key, value))
-    return _TwoPasses.apply(q, k, v, pairs, scale).transpose(1, 2).flatten(0, 1)
+    """Attention on [tokens, heads, head size], which is cut into one equal chunk for each of `lookbacks`.
+
+    A chunk's lookback is how many keys before it its tokens see. So a document begins at each 0.
+    """
+    chunks = len(lookbacks)
+    document_starts = [index for index, lookback in enumerate(lookbacks) if lookback == 0]
+    far_passes = []
+    for start, end in pairwise([*document_starts, chunks]):
+        if end - start > 1:
+            far_passes.append(FarPass(queries=slice(start + 1, end), keys=slice(start, end - 1)))
+    by_chunk = [states.contiguous().unflatten(0, (chunks, -1)).transpose(1, 2) for states in (query, key, value)]
+    return _TwoPasses.apply(*by_chunk, far_passes, scale).transpose(1, 2).flatten(0, 1)
 
 
 class FastChunkedMask(FastMask):
-    """RNJ-1's mask, which tries the two passes first."""
+    """RNJ-1's mask, which tries the two passes before the kernels of its base class."""
 
-    def attend_in_place(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor | None:
-        if segments.keys is None and len(k) == len(q) and two_passes_apply(q, segments.lengths):
-            return attend_in_two_passes(q, k, v, segments.lookbacks, scale)
-        return super().attend_in_place(q, k, v, segments, scale)
+    def attend_in_place(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+    ) -> Tensor | None:
+        has_padding = segments.keys is not None
+        has_cached_keys = len(key) != len(query)
+        if not has_padding and not has_cached_keys and two_passes_apply(query, segments.lengths):
+            return attend_in_two_passes(query, key, value, segments.lookbacks, scale)
+        return super().attend_in_place(query, key, value, segments, scale)

@@ -1,4 +1,8 @@
-"""Step-3.5's router and experts on our kernels. Each function returns None where its kernels do not apply."""
+"""Step-3.5's router and routed experts on our Triton kernels.
+
+`Router` and `Experts` call these functions first. Each returns None where its kernels do not apply, and the module then
+does the work in plain PyTorch.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -7,49 +11,67 @@ import torch
 from torch import Tensor
 
 from ..step3p5_experts import Experts, Router
-from .switch import runs_triton, stepping_aside
+from .switch import retry_without_kernels, triton_applies
 
-with suppress(ImportError):  # then `runs_triton` is never true
+with suppress(ImportError):  # without Triton, `triton_applies` is never true
     from .kernel_experts import sorted_experts
-    from .kernel_routing import FEW, choose, few_experts, score_few
+    from .kernel_routing import MAX_FEW_TOKENS, choose_experts, few_token_experts, few_token_logits
+
+WIDTH_MULTIPLE = 8  # the kernels need each row of a matrix to start at a multiple of 16 bytes
 
 
-class _WideProduct(torch.autograd.Function):
-    """`F.linear(x.float(), weight.float())` on tensor cores, which multiply halves exactly and add them in fp32."""
+class _Float32Linear(torch.autograd.Function):
+    """`F.linear(inputs.float(), weight.float())` on tensor cores, which multiply halves exactly and add in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return torch.mm(inputs, weight.T, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)
-        return grad @ weight, grad.T @ x
+        inputs, weight = ctx.saved_tensors
+        grad = grad.to(inputs.dtype)
+        return grad @ weight, grad.T @ inputs
 
 
-@stepping_aside
-def fast_routing(router: Router, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    """As `Router.forward`."""
-    if not (runs_triton(x) and x.dtype == router.weight.dtype and len(x)):
+def _is_decoding(hidden_states: Tensor) -> bool:
+    return len(hidden_states) <= MAX_FEW_TOKENS and not torch.is_grad_enabled()
+
+
+@retry_without_kernels
+def fast_routing(router: Router, hidden_states: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The experts chosen for each token of [tokens, width], and their weights. Both are [tokens, choices]."""
+    if not triton_applies(hidden_states) or hidden_states.dtype != router.weight.dtype or len(hidden_states) == 0:
         return None
-    config, few = router.config, len(x) <= FEW and not torch.is_grad_enabled()
-    logits = score_few(x, router.weight) if few else _WideProduct.apply(x, router.weight)
+    if _is_decoding(hidden_states):
+        logits = few_token_logits(hidden_states, router.weight)
+    else:
+        logits = _Float32Linear.apply(hidden_states, router.weight)
+
+    config = router.config
     if config.moe_router_activation != "sigmoid" or not config.norm_expert_weight or bias is None:
-        return router.weigh(logits, bias)
-    chosen, weights = choose(logits.detach(), bias, config.moe_top_k, float(config.moe_router_scaling_factor))
-    return router.weigh(logits, bias, chosen) if logits.requires_grad else (chosen, weights)
+        return router.weigh(logits, bias)  # the kernel knows only the published model's way of choosing
+    chosen, weights = choose_experts(logits.detach(), bias, config.moe_top_k, float(config.moe_router_scaling_factor))
+    if logits.requires_grad:  # the kernel's weights have no gradient
+        return router.weigh(logits, bias, chosen)
+    return chosen, weights
 
 
-@stepping_aside
+@retry_without_kernels
 def fast_experts(experts: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
-    """As `Experts.forward`. Under expert parallelism an index may name no expert."""
-    autocast = hidden_states.is_cuda and torch.is_autocast_enabled("cuda")
-    x = hidden_states.to(torch.get_autocast_dtype("cuda") if autocast else experts.down_proj.dtype)
-    fits = runs_triton(x) and len(x) and all(width % 8 == 0 for width in experts.down_proj.shape[1:])
-    if not fits or getattr(experts, "_is_expert_parallel", False):
+    """For each token of [tokens, width], the weighted sum of its experts' outputs."""
+    dtype = experts.down_proj.dtype
+    if hidden_states.is_cuda and torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+    inputs = hidden_states.to(dtype)
+    if not triton_applies(inputs) or len(inputs) == 0:
         return None
-    kernel = few_experts if len(x) <= FEW and not torch.is_grad_enabled() else sorted_experts
-    matrices = experts.gate_up_proj.to(x.dtype), experts.down_proj.to(x.dtype)
-    return kernel(x, top_k_index, top_k_weights, *matrices, float(experts.limit)).to(hidden_states.dtype)
+    widths_fit = all(width % WIDTH_MULTIPLE == 0 for width in experts.down_proj.shape[1:])
+    if not widths_fit or getattr(experts, "_is_expert_parallel", False):
+        return None
+
+    kernel = few_token_experts if _is_decoding(inputs) else sorted_experts
+    gate_up = experts.gate_up_proj.to(dtype)
+    down = experts.down_proj.to(dtype)
+    return kernel(inputs, top_k_index, top_k_weights, gate_up, down, float(experts.limit)).to(hidden_states.dtype)

@@ -1,33 +1,58 @@
-"""Continuous batching's steps of one token a row, as replays of CUDA graphs."""
+"""Continuous batching's steps of one token a row, as replays of CUDA graphs. base_batching.py calls this.
 
+All requests keep their keys and values in one pool of pages, which has a slot for each token. A step comes as rows with
+padding on the left, and with the slot of every column. A graph fits one shape only, so the numbers of rows and of
+columns are rounded up to powers of two.
+"""
+
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DummyLayer, StaticLayer
 
-from .graph_cache import GRAPH_TOKENS, GraphCacheLayer
-from .graphs import Steps, suits_graphs
+from .graph_cache import GRAPH_TOKENS, GraphCacheLayer, Paging
+from .graph_capture import Inputs, StepGraphs, can_capture
 from .switch import fast_paths_on
+
+# One request in a step: where its new tokens start and end, and where its keys start and end.
+Span = TypeVar("Span", bound=tuple[int, int, int, int])
+# One layer's keys and values in the pool, each [slots, heads, head size]. It is empty if the layer caches nothing.
+LayerPages = Sequence[Tensor]
 
 
 class PagedLayer(GraphCacheLayer):
-    """Rows whose keys lie anywhere in `pages`, of [slots, heads, size]. The last column is the new token's.
+    """A cache layer whose rows lie anywhere in the pool. The last column is the new token's.
 
-    `paging` is each column's slot, [rows, columns], and each row's first real column. The kernel reads the pages where
-    they lie, and `update` is its plain twin.
+    Our attention kernel reads the pages where they lie. Any other attention calls `update`, which gathers them.
     """
 
-    def __init__(self, pages: list[Tensor], paging: tuple[Tensor, Tensor], step: Tensor) -> None:
-        StaticLayer.__init__(self, paging[0].shape[1])
-        self.keys, self.values = (x.transpose(0, 1).expand(len(paging[0]), -1, -1, -1) for x in pages)
-        self.pages, self.paging, self.step, self.kept, self.is_initialized = pages, paging, step, 0, True
+    paging: Paging
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        slots, pairs = self.paging[0], zip(self.pages, (key_states, value_states), strict=True)
-        return tuple(x.index_copy_(0, slots[:, -1], y[:, :, 0].to(x))[slots].transpose(1, 2).to(y) for x, y in pairs)
+    def __init__(self, pages: LayerPages, paging: Paging, filled_on_device: Tensor) -> None:
+        rows, columns = paging.slots.shape
+        StaticLayer.__init__(self, columns)
+        self.key_pages, self.value_pages = pages
+        # Every row sees the whole pool, as [rows, heads, slots, head size].
+        self.keys = self.key_pages.transpose(0, 1).expand(rows, -1, -1, -1)
+        self.values = self.value_pages.transpose(0, 1).expand(rows, -1, -1, -1)
+        self.paging = paging
+        self.filled_on_device = filled_on_device
+        self.num_earlier = 0
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys = self._store_and_gather(self.key_pages, key_states)
+        values = self._store_and_gather(self.value_pages, value_states)
+        return keys, values
+
+    def _store_and_gather(self, pages: Tensor, new_states: Tensor) -> Tensor:
+        slots = self.paging.slots
+        pages.index_copy_(0, slots[:, -1], new_states[:, :, 0].to(pages))
+        return pages[slots].transpose(1, 2).to(new_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
@@ -37,30 +62,44 @@ class PagedLayer(GraphCacheLayer):
 
 
 class BatchGraphs:
-    """One graph for each power of two of rows and of keys, captured on demand. `columns` are the pages."""
+    """The graphs of one model over one pool of pages. Each is captured when its shape first recurs."""
 
-    def __init__(self, model: PreTrainedModel, columns: list[list[Tensor]]) -> None:
-        self.run, self.steps = partial(_run, model, columns), Steps()
-        self.steps.pool = torch.cuda.graph_pool_handle() if model.device.type == "cuda" else None
+    def __init__(self, model: PreTrainedModel, pages: Sequence[LayerPages]) -> None:
+        self.forward = partial(_forward, model, pages)
+        pool = torch.cuda.graph_pool_handle() if model.device.type == "cuda" else None
+        self.graphs: StepGraphs[Tensor] = StepGraphs(pool)
 
     @staticmethod
     def applies(model: PreTrainedModel) -> bool:
-        """As in `generate`."""
-        return fast_paths_on() and suits_graphs(model)
+        """Whether this model's steps may be replayed."""
+        return fast_paths_on() and can_capture(model)
 
     @staticmethod
-    def padded(spans: list[Any]) -> tuple[list[Any], int]:
-        """The rows, with the shortest repeated, and how many keys each is to have. The longest comes first."""
-        rows, keys = (1 << (n - 1).bit_length() for n in (len(spans), spans[0][3] - spans[0][2]))
-        return spans + spans[-1:] * (rows - len(spans)), max(keys, GRAPH_TOKENS)
+    def padded(spans: list[Span]) -> tuple[list[Span], int]:
+        """The rows of a graph for these requests, and its number of columns.
+
+        `spans` has the longest request first. Spare rows repeat the shortest.
+        """
+        spare_rows = _next_power_of_two(len(spans)) - len(spans)
+        _, _, key_start, key_end = spans[0]
+        columns = max(_next_power_of_two(key_end - key_start), GRAPH_TOKENS)
+        return spans + [spans[-1]] * spare_rows, columns
 
     def __call__(self, **inputs: Tensor) -> Tensor:
-        """The rows' logits, which the next call overwrites."""
-        return self.steps(self.run, inputs)
+        """The logits for `input_ids`, `position_ids`, `attention_mask` and `slots`. The next call overwrites them."""
+        return self.graphs.run(self.forward, inputs)
 
 
-def _run(model: PreTrainedModel, columns: list[list[Tensor]], inputs: dict[str, Tensor]) -> Tensor:
-    slots = (inputs := dict(inputs)).pop("slots")
-    paging, step = (slots, (~inputs["attention_mask"]).sum(1)), slots.new_full((), slots.shape[1] - 1)
-    (cache := Cache(layers=[PagedLayer(x, paging, step) if x else DummyLayer() for x in columns])).is_private = True
-    return model(**inputs, cache=cache, logits_to_keep=1).logits[:, -1]
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _forward(model: PreTrainedModel, pages: Sequence[LayerPages], inputs: Inputs) -> Tensor:
+    model_inputs = dict(inputs)
+    slots = model_inputs.pop("slots")
+    paging = Paging(slots, first_columns=(~inputs["attention_mask"]).sum(1))
+    filled = slots.new_full((), slots.shape[1] - 1)  # all columns but the new token's
+    layers = [PagedLayer(layer_pages, paging, filled) if layer_pages else DummyLayer() for layer_pages in pages]
+    cache = Cache(layers=layers)
+    cache.is_private = True
+    return model(**model_inputs, cache=cache, logits_to_keep=1).logits[:, -1]

@@ -1,125 +1,107 @@
-"""Decoding as replays of CUDA graphs, which spare the launches that otherwise bound it. Nothing is compiled."""
+"""`generate` as replays of CUDA graphs, which spare the kernel launches that otherwise bound it. Nothing is compiled.
 
-import threading
-import warnings
+Transformers' own decoding loops still run. Our models hand them a `GraphDecoder` in place of themselves. It lets the
+model read the prompt, then moves the cache into slots, which are tensors that stay in place, and replays each step.
+"""
+
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 from transformers.generation.candidate_generator import (
     AssistedCandidateGenerator,
+    CandidateGenerator,
     PromptLookupCandidateGenerator,
 )
+from transformers.utils import ModelOutput
 
 from .graph_cache import ATTENTION_LAYERS, GRAPH_TOKENS, Slots
-from .graph_lookup import look_up
-from .switch import BACKEND, fast_paths_on
+from .graph_capture import OUR_PACKAGE, Inputs, StepGraphs, can_capture
+from .graph_lookup import decode_with_lookup
+from .switch import fast_paths_on
 
-FEWEST = 8  # new tokens that repay a capture
-KEPT_BYTES, KEPT_GRAPHS = 2**30, 8  # the most that a model keeps for its next call
-PACKAGE = __name__.rpartition(".")[0].removesuffix(".fast")  # a checkpoint's copy has no folders
-_capturing = threading.Lock()
-_kept: WeakKeyDictionary[nn.Module, tuple[Any, Slots]] = WeakKeyDictionary()
-
-
-def capture(step: Callable[[], Any], device: torch.device, pool: Any = None) -> Callable[[], Any]:
-    """A function that does what `step` does, and returns the same tensors each time."""
-    graph = torch.cuda.CUDAGraph()
-    # Not `torch.cuda.graph`, which empties the allocator's cache and leaves its stream current after a failure.
-    with _capturing, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            result = step()
-        finally:
-            graph.capture_end()
-
-    def replay() -> Any:
-        graph.replay()
-        return result
-
-    return replay
+MIN_NEW_TOKENS = 8  # fewer do not repay a capture
+# The most that a model keeps for its next call.
+MAX_KEPT_BYTES = 2**30
+MAX_KEPT_GRAPHS = 8
 
 
-class Steps(dict):
-    """A kind of step runs plainly the first time, which warms up whatever is lazy, and then as a graph.
+class StepOutput(NamedTuple):
+    """A step's output without the cache, which a graph must not keep alive."""
 
-    Graphs that share a `pool` of memory overwrite each other's results.
-    """
-
-    pool: Any = None
-    has_failed = False
-
-    def __call__(self, run: Callable, inputs: dict[str, Any]) -> Any:
-        kind = repr([(name, x.shape if isinstance(x, Tensor) else _baked(x)) for name, x in inputs.items()])
-        if kind not in self:
-            self[kind] = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}, None
-            return run(self[kind][0])
-        placed, replay = self[kind]
-        for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                placed[name].copy_(value)
-        if replay is None:
-            try:
-                replay = capture(partial(run, placed), inputs["input_ids"].device, self.pool)
-            except RuntimeError as error:
-                warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=2)
-                replay, self.has_failed = partial(run, placed), True
-            self[kind] = placed, replay
-        return replay()
+    output_class: type[ModelOutput]
+    tensors: dict[str, Tensor]  # the logits, and the last hidden states if draft layers read them
 
 
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-    known = f"{PACKAGE}.", "transformers."
-    return hasattr(module, "_hf_hook") or not all(home.startswith(known) for home in homes)
+class Fingerprint(NamedTuple):
+    """All that a graph takes for granted about a model. While this stays the same, a later call can replay it."""
+
+    module_ids: list[int]
+    tensor_addresses: list[int]
+    config: dict[str, Any]
+    uses_autocast: bool
 
 
-def on_one_gpu(model: nn.Module) -> bool:
-    """Whether all the weights are whole, and on the same CUDA device."""
-    weights = list(model.parameters())
-    return weights[0].is_cuda and all(x.device == weights[0].device and not hasattr(x, "placements") for x in weights)
+@dataclass
+class Workspace:
+    """Slots for a cache, and the graphs that read and write them."""
+
+    slots: Slots
+    graphs: StepGraphs[StepOutput]
+    fingerprint: Fingerprint | None  # None if no later call may use these graphs
+
+    def is_worth_keeping(self) -> bool:
+        """Whether a later call could use it, and it is small enough to keep until then."""
+        is_reusable = self.fingerprint is not None and self.slots.origin == 0 and not self.graphs.has_failed
+        return is_reusable and self.slots.nbytes <= MAX_KEPT_BYTES and len(self.graphs) <= MAX_KEPT_GRAPHS
 
 
-def suits_graphs(model: PreTrainedModel) -> bool:
-    """Whether a step of this model is the same each time, and runs no Python that the user counts on."""
-    if model.training or model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
-        return False
-    backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
-    return (
-        on_one_gpu(model)
-        and backends <= {"eager", "sdpa", BACKEND}
-        and not any(map(_has_foreign_hooks, model.modules()))
+kept_workspaces: WeakKeyDictionary[nn.Module, Workspace] = WeakKeyDictionary()
+
+
+def _fingerprint(model: object, cache: Cache) -> Fingerprint | None:
+    if not isinstance(model, nn.Module):  # a draft layer's wrapper, which lasts for one call
+        return None
+    if any(type(layer) is LinearAttentionLayer for layer in cache.layers):  # the graph holds this cache's own states
+        return None
+    modules = list(model.modules())
+    known_packages = f"{OUR_PACKAGE}.", "transformers.", "torch."
+    if not all(type(module).__module__.startswith(known_packages) for module in modules):
+        return None  # modules of other libraries, such as adapters, have switches that we cannot see
+    tensors = [tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values())]
+    return Fingerprint(
+        module_ids=[id(module) for module in modules],
+        tensor_addresses=[tensor.data_ptr() for tensor in tensors if tensor is not None],
+        config=model.config.to_dict(),
+        uses_autocast=torch.is_autocast_enabled("cuda"),
     )
 
 
-def _state_of(model: PreTrainedModel) -> Any:
-    """All that a graph takes for granted. None with modules of other libraries, such as adapters."""
-    modules = list(model.modules())
-    if not all(type(x).__module__.startswith((f"{PACKAGE}.", "transformers.", "torch.")) for x in modules):
-        return None
-    tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
-    places = [x.data_ptr() for x in tensors if x is not None]
-    return list(map(id, modules)), places, model.config.to_dict(), torch.is_autocast_enabled("cuda")
-
-
 class GraphDecoder:
-    """Stands in for the model in Transformers' decoding loops, where it takes the place of a compiled step."""
+    """Stands in for the model in one call of `generate`. Whatever it does not define, it takes from the model.
 
-    def __init__(self, model: PreTrainedModel, cache: DynamicCache, new_tokens: int) -> None:
-        self.model, self.cache, self.left = model, cache, new_tokens
-        self.slots: Any = None
+    Use it as a context manager: on leaving, the cache is an ordinary one again.
+    """
+
+    def __init__(self, model: PreTrainedModel, cache: Cache, new_tokens: int) -> None:
+        self.model = model
+        self.cache = cache
+        self.steps_left = new_tokens
+        self.max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+        self.fingerprint = _fingerprint(model, cache)
+        self.workspace: Workspace | None = None
+        self.has_read_prompt = False
+
+        # For decoding with drafts.
+        self.round_tokens = 0  # the tokens of a full round: its drafts and one more. It stays 0 without drafts
+        self.cached_tokens = 0  # set by prompt lookup, whenever one of its loops takes over from the other
+        self.stays_eager = False
         self.assistant: GraphDecoder | None = None
-        self.has_prompt, self.is_eager = False, False
-        recurrent = any(type(layer) is LinearAttentionLayer for layer in cache.layers)
-        self.state = None if recurrent or not isinstance(model, nn.Module) else _state_of(model)
-        self.width = self.settled = 0
-        self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
 
     @staticmethod
     def applies(
@@ -130,133 +112,184 @@ class GraphDecoder:
         drafts: bool = False,
     ) -> bool:
         """Whether the steps of this call are all alike, and run no Python that the user counts on."""
-        cache: DynamicCache = kwargs.get("cache")
-        kinds = (*ATTENTION_LAYERS, DummyLayer, *[LinearAttentionLayer] * (not drafts))  # a graph cannot roll that back
-        off = (
-            config.disable_compile
-            or config.output_attentions
-            or config.output_hidden_states
-            or kwargs.get("synced_gpus")
-        )
-        if off or not fast_paths_on() or kwargs.get("position_ids") is None or type(cache) is not DynamicCache:
+        if config.disable_compile or config.output_attentions or config.output_hidden_states or not fast_paths_on():
             return False
-        alone = not config.is_assistant and not any(getattr(layer, "record_past", False) for layer in cache.layers)
-        if not (drafts or alone) or (config.max_length - input_ids.shape[1] < FEWEST and not config.is_assistant):
+        if kwargs.get("synced_gpus") or kwargs.get("position_ids") is None:
             return False
-        return not cache.offloading and all(type(layer) in kinds for layer in cache.layers) and suits_graphs(model)
+        if config.is_assistant:
+            if not drafts:  # it drafts for a model that decodes without graphs
+                return False
+        elif config.max_length - input_ids.shape[1] < MIN_NEW_TOKENS:
+            return False
+        return _cache_suits_graphs(kwargs.get("cache"), drafts) and can_capture(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
 
     def __enter__(self) -> None:
-        """Graphs are captured as the steps come."""
+        """Nothing is prepared here: graphs are captured as the steps come."""
 
     def __exit__(self, *error: object) -> None:
         if self.assistant is not None:
             self.assistant.__exit__()
-        if self.slots is not None:
-            self.slots.vacate()
-            size = sum(2 * layer.keys.nbytes for layer in self.slots.layers.values())
-            small = size <= KEPT_BYTES and len(self.slots.steps) <= KEPT_GRAPHS
-            if self.state and small and not (self.slots.origin or self.slots.steps.has_failed):
-                _kept[self.model] = self.state, self.slots
+        if self.workspace is not None:
+            self.workspace.slots.move_out()
+            if self.workspace.is_worth_keeping():
+                kept_workspaces[self.model] = self.workspace
+
+    # What Transformers' loops call.
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
+        """Make the loop ask `get_compiled_call` for its step."""
         return True
 
-    def get_compiled_call(self, *args: Any) -> Callable:
+    def get_compiled_call(self, *args: Any) -> Callable[..., ModelOutput]:
         """The function for each step."""
         return self
 
-    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
-        is_later_round, self.has_prompt = self.has_prompt, True  # of an assistant
-        return (
-            GenerationMixin._prefill(self, *args, **kwargs) if is_later_round else self.model._prefill(*args, **kwargs)
-        )
+    def _prefill(self, *args: Any, **kwargs: Any) -> ModelOutput:
+        """The model itself reads the prompt. A later loop, such as an assistant's next round, begins with a step."""
+        if self.has_read_prompt:
+            return GenerationMixin._prefill(self, *args, **kwargs)
+        self.has_read_prompt = True
+        return self.model._prefill(*args, **kwargs)
 
-    def _get_candidate_generator(self, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> Inputs:
+        """The model's own inputs for the next step."""
+        if self.stays_eager or not self.has_read_prompt:
+            return self.model.prepare_inputs_for_generation(input_ids, **kwargs)
+        if kwargs.get("is_first_iteration"):  # of a loop that takes over from another, so there is no prompt to read
+            kwargs["is_first_iteration"] = False
+            kwargs["next_sequence_length"] = input_ids.shape[1] - self.cached_tokens
+        kwargs["cache"] = None  # if it saw static layers, a stock model would expand the mask in every step
+        inputs = self.model.prepare_inputs_for_generation(input_ids, **kwargs)
+        inputs["cache"] = self.cache
+        return inputs
+
+    def __call__(self, **inputs: Any) -> ModelOutput:
+        if self.stays_eager or not self.has_read_prompt:
+            self.has_read_prompt = True
+            return self.model(**inputs)
+        return self._step(inputs)
+
+    # One step.
+
+    def _step(self, inputs: Inputs) -> ModelOutput:
+        del inputs["cache"]
+        attention_mask = inputs.pop("attention_mask", None)  # the slots have a mask of their own
+        tokens = inputs["input_ids"].shape[1]
+        padded_tokens = tokens
+        if 1 < tokens < self.round_tokens:  # a round with fewer drafts is padded, so that one graph serves all rounds
+            positions_left = self.max_positions - self.cache.get_seq_length()
+            padded_tokens = max(tokens, min(self.round_tokens, positions_left))
+            _pad_inputs(inputs, padded_tokens)
+
+        if self.workspace is None or self.workspace.slots.filled + padded_tokens > self.workspace.slots.capacity:
+            self._leave_workspace()
+            self.workspace = self._enter_workspace(inputs["input_ids"], attention_mask)
+        output_class, tensors = self.workspace.graphs.run(self._forward, inputs)
+        self.workspace.slots.filled += padded_tokens
+        self.workspace.slots.drop_last(padded_tokens - tokens)
+        self.steps_left -= 1
+
+        # The next replay overwrites these tensors. Only the plain loop copies the logits by itself.
+        loop_copies_them = tokens == 1 and self.round_tokens == 0 and len(tensors) == 1
+        if not loop_copies_them:
+            tensors = {name: tensor[:, :tokens].clone() for name, tensor in tensors.items()}
+        return output_class(**tensors, cache=self.cache)
+
+    def _forward(self, inputs: Inputs) -> StepOutput:
+        """What a graph captures."""
+        assert self.workspace is not None
+        slots = self.workspace.slots
+        slots.is_in_step = True
+        try:
+            output = self.model(**inputs, attention_mask=slots.mask, cache=slots.cache)
+        finally:
+            slots.is_in_step = False
+        slots.filled_on_device += inputs["input_ids"].shape[1]
+        tensors = {name: output[name] for name in ("logits", "final_stream") if name in output}
+        return StepOutput(type(output), tensors)
+
+    def _leave_workspace(self) -> None:
+        if self.workspace is not None:
+            self.workspace.slots.move_out()
+            self.workspace = None  # which frees the graphs' memory before more is allocated
+
+    def _enter_workspace(self, input_ids: Tensor, attention_mask: Tensor | None) -> Workspace:
+        """Move the cache into slots with room for this step and more: those of an earlier call, if they fit."""
+        rows, tokens = input_ids.shape
+        past = int(self.cache.get_seq_length())
+        slots = Slots(self.cache, new_tokens=max(tokens, min(self.steps_left, GRAPH_TOKENS)))
+        workspace = kept_workspaces.pop(self.model, None)
+        if workspace is None or workspace.fingerprint != self.fingerprint or workspace.slots.layout != slots.layout:
+            workspace = Workspace(slots, StepGraphs(), self.fingerprint)
+        past_mask = input_ids.new_ones(rows, past) if attention_mask is None else attention_mask[:, :past]
+        workspace.slots.move_in(self.cache, past_mask)
+        return workspace
+
+    # Decoding with drafts.
+
+    def decode_with_drafts(self, input_ids: Tensor, **kwargs: Any) -> ModelOutput | Tensor:
+        """In place of `_assisted_decoding`."""
+        if kwargs["generation_config"].prompt_lookup_num_tokens is not None:
+            return decode_with_lookup(self, input_ids, **kwargs)
+        return GenerationMixin._assisted_decoding(self, input_ids, **kwargs)
+
+    def _get_candidate_generator(self, **kwargs: Any) -> CandidateGenerator:
+        """The model's own drafter, changed so that whatever drafts does so in graphs too."""
         drafter = self.model._get_candidate_generator(**kwargs)
-        wanted = drafter.model_kwargs_overrides if getattr(drafter, "requires_model_outputs", False) else {}
-        self.width = getattr(drafter, "num_drafting_tokens", 0) + 1
-        self.is_eager = bool(wanted.keys() - {"output_final_stream"})
+        self.round_tokens = getattr(drafter, "num_drafting_tokens", 0) + 1
+        self.stays_eager = _needs_outputs_that_graphs_lack(drafter)
         if hasattr(drafter, "depths"):  # Step-3.5's draft layers
-            drafter.depths = [GraphDecoder(depth, depth.cache, self.left) for depth in drafter.depths]
+            drafter.depths = [GraphDecoder(depth, depth.cache, self.steps_left) for depth in drafter.depths]
         if type(drafter) is AssistedCandidateGenerator:
-            stock = drafter._generate_candidates
-            drafter._generate_candidates = lambda arguments: stock(arguments | {"custom_generate": self._assist})
+            generate_candidates = drafter._generate_candidates
+
+            def generate_in_graphs(arguments: dict[str, Any]) -> object:
+                return generate_candidates({**arguments, "custom_generate": self._run_assistant})
+
+            drafter._generate_candidates = generate_in_graphs
         if type(drafter) is PromptLookupCandidateGenerator:
-            drafter.logits_processor = None  # it would wait for the card at each draft, and the check applies them
+            # It would wait for the GPU at each draft. The processors are applied anyway when the drafts are checked.
+            drafter.logits_processor = None
         return drafter
 
-    def decode_with_drafts(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        """In place of `_assisted_decoding`."""
-        looks_up = kwargs["generation_config"].prompt_lookup_num_tokens is not None
-        return (look_up if looks_up else GenerationMixin._assisted_decoding)(self, input_ids, **kwargs)
-
-    def _assist(self, model: PreTrainedModel, input_ids: Tensor, **kwargs: Any) -> Any:
-        """One round of an assistant model, which gets graphs of its own."""
-        fresh = self.assistant is None and not kwargs["cache"].get_seq_length()
-        if fresh and self.applies(model, kwargs["generation_config"], input_ids, kwargs, drafts=True):
-            self.assistant = GraphDecoder(model, kwargs["cache"], self.left)
+    def _run_assistant(self, model: PreTrainedModel, input_ids: Tensor, **kwargs: Any) -> ModelOutput | Tensor:
+        """One round of an assistant model, which gets a decoder of its own in its first round."""
+        is_first_round = self.assistant is None and not kwargs["cache"].get_seq_length()
+        if is_first_round and self.applies(model, kwargs["generation_config"], input_ids, kwargs, drafts=True):
+            self.assistant = GraphDecoder(model, kwargs["cache"], self.steps_left)
         return GenerationMixin._sample(self.assistant or model, input_ids, **kwargs)
 
-    def prepare_inputs_for_generation(self, ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        """After the prompt without the cache, for which a stock model would expand the mask in every step."""
-        if self.is_eager or not self.has_prompt:
-            return self.model.prepare_inputs_for_generation(ids, **kwargs)
-        if kwargs.get("is_first_iteration"):  # of a loop that takes over from another
-            kwargs |= {"is_first_iteration": False, "next_sequence_length": ids.shape[1] - self.settled}
-        return self.model.prepare_inputs_for_generation(ids, **kwargs | {"cache": None}) | {"cache": self.cache}
 
-    def __call__(self, **inputs: Any) -> Any:
-        if self.is_eager or not self.has_prompt:
-            self.has_prompt = True
-            return self.model(**inputs)
-        mask, _ = inputs.pop("attention_mask", None), inputs.pop("cache")
-        tokens = width = inputs["input_ids"].shape[1]
-        if 1 < tokens < self.width:  # fewer drafts than usual are padded, so that one graph serves them all
-            width = max(tokens, min(self.width, self.limit - self.cache.get_seq_length()))
-            inputs |= {"logits_to_keep": width} if "logits_to_keep" in inputs else {}
-            inputs |= {
-                name: _padded(inputs[name], width, name == "position_ids") for name in ("input_ids", "position_ids")
-            }
-        if self.slots is None or self.slots.filled + width > self.slots.span:
-            self._make_room(inputs["input_ids"], mask, width)
-        kind, fields = self.slots.steps(self._run, inputs)
-        self.slots.filled += width
-        self.slots.move(tokens - width)
-        self.left -= 1
-        is_copied = tokens == 1 and not self.width and len(fields) == 1  # by the plain loop
-        return kind(**{name: x if is_copied else x[:, :tokens].clone() for name, x in fields.items()}, cache=self.cache)
-
-    def _make_room(self, ids: Tensor, mask: Tensor | None, width: int) -> None:
-        if self.slots is not None:
-            self.slots.vacate()
-            self.slots = None  # and with it the graphs' memory
-        past, slots = int(self.cache.get_seq_length()), Slots(self.cache, max(width, min(self.left, GRAPH_TOKENS)))
-        slots.steps = Steps()
-        state, kept = _kept.pop(self.model, (None, slots))
-        slots = kept if self.state and state == self.state and kept.shape == slots.shape else slots
-        slots.take(self.cache, ids.new_ones(len(ids), past) if mask is None else mask[:, :past])
-        self.slots = slots
-
-    def _run(self, inputs: dict[str, Any]) -> tuple[type, dict[str, Tensor]]:
-        self.slots.in_step = True
-        try:
-            output = self.model(**inputs, attention_mask=self.slots.mask, cache=self.slots.cache)
-        finally:
-            self.slots.in_step = False
-        self.slots.step += inputs["input_ids"].shape[1]
-        return type(output), {name: output[name] for name in ("logits", "final_stream") if name in output}
+def _cache_suits_graphs(cache: Cache | None, drafts: bool) -> bool:
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    layer_classes = {type(layer) for layer in cache.layers}
+    if drafts:  # a graph cannot roll a recurrent layer back when a draft is rejected
+        return layer_classes <= {*ATTENTION_LAYERS, DummyLayer}
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):  # someone means to roll it back
+        return False
+    return layer_classes <= {*ATTENTION_LAYERS, DummyLayer, LinearAttentionLayer}
 
 
-def _padded(x: Tensor, width: int, counts_on: bool) -> Tensor:
-    more = torch.arange(1, width - x.shape[-1] + 1, device=x.device) * counts_on
-    return torch.cat([x, x[..., -1:] + more], dim=-1)
+def _needs_outputs_that_graphs_lack(drafter: CandidateGenerator) -> bool:
+    if not getattr(drafter, "requires_model_outputs", False):
+        return False
+    return any(option != "output_final_stream" for option in drafter.model_kwargs_overrides)
 
 
-def _baked(value: Any) -> Any:
-    """A graph reads the tensors within an argument, such as gates by name, where they lie."""
-    return (
-        {key: id(x) if isinstance(x, Tensor) else x for key, x in value.items()} if isinstance(value, dict) else value
-    )
+def _pad_inputs(inputs: Inputs, tokens: int) -> None:
+    """Lengthen a step to so many tokens, in place. The last token is repeated, and the positions count on."""
+    input_ids = inputs["input_ids"]
+    position_ids = inputs["position_ids"]
+    extra = tokens - input_ids.shape[1]
+    later_positions = position_ids[..., -1:] + torch.arange(1, extra + 1, device=position_ids.device)
+    inputs["input_ids"] = torch.cat([input_ids, input_ids[:, -1:].expand(-1, extra)], dim=-1)
+    inputs["position_ids"] = torch.cat([position_ids, later_positions], dim=-1)
+    if "logits_to_keep" in inputs:
+        inputs["logits_to_keep"] = tokens
+
+
+_kept = kept_workspaces  # RENAMED

@@ -1,60 +1,112 @@
-"""The one step that gives a model its fast paths. It runs as the model is built, and docs/speed.md describes it."""
+"""The one step that gives a model its fast paths. Our models call it as they are built. See docs/speed.md.
+
+A model gets three kinds:
+
+- Our own layers name the kernels that they can use, in a class attribute `fast_parts`, and are handed those.
+- Text models that got `sdpa` by default move to the attention backend in sdpa.py.
+- Modules of any family are swapped for replacements: subclasses that share their weights and run Triton kernels.
+
+A checkpoint ships only the code that its model needs. So parts are asked for by name, with `find`, and may be None.
+"""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..base_parts import find
-from .switch import BACKEND, card_for, fast_paths_on, may_run_triton, runs_triton
+from .switch import AMPERE, SDPA_BACKEND, fast_paths_on, gpu_generation, machine_runs_triton, triton_applies
 
-# A checkpoint has these only if it needs them.
-BY_PART = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
+# The replacement to try for a module that has a child of this name.
+REPLACEMENT_BY_CHILD = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
 
 
 class FastPath(NamedTuple):
-    """`on` says whether it suits the device and dtype that the weights have now."""
+    """One line of `model.fast_paths()`."""
 
     name: str
-    on: bool
-    modules: list[str]
+    on: bool  # whether it suits the device and dtype that the weights have now
+    modules: list[str]  # the names of the modules that have it
+
+
+class ReplacementClass(Protocol):
+    """A subclass of `Replacement`. That is not imported here, because it needs Triton."""
+
+    keeps_class_name: bool
+
+    def suits(self, module: nn.Module) -> bool: ...
+
+    def try_to_replace(self, module: nn.Module) -> nn.Module | None: ...
 
 
 def install_fast_paths(model: PreTrainedModel) -> None:
-    """Hand our own layers their kernels, move stacks to our attention backend, and replace what can be replaced."""
+    """Hand our own layers their kernels, move text models to our attention backend, and swap in replacements."""
     prefer_backend = find("prefer_backend")
+    user_chose_attention = getattr(model, "chose_attention", True)
     for module in model.modules():
-        for attribute, part in getattr(type(module), "fast_parts", {}).items():
-            setattr(module, attribute, find(part))
-        if isinstance(module, PreTrainedModel) and prefer_backend and not getattr(model, "chose_attention", True):
+        for attribute, part_name in _fast_parts(module).items():
+            setattr(module, attribute, find(part_name))
+        if isinstance(module, PreTrainedModel) and prefer_backend is not None and not user_chose_attention:
             prefer_backend(module.config)
-    if may_run_triton():
+    if machine_runs_triton():
         replace_modules(model)
 
 
-def replace_modules(model: nn.Module, whole: frozenset[str] = frozenset()) -> None:
-    """Put a proven replacement in the place of each module that has one. Names that loaders know stay."""
-    whole |= frozenset(getattr(model, "_no_split_modules", None) or ())
-    for name, module in model.named_children():
-        replace_modules(module, whole)
+def _fast_parts(module: nn.Module) -> dict[str, str]:
+    """Which part goes into which attribute of the module. Only our own layers ask for any."""
+    return getattr(type(module), "fast_parts", {})
+
+
+def replace_modules(parent: nn.Module, protected_names: frozenset[str] = frozenset()) -> None:
+    """Swap each module below `parent` for its replacement, if it has one. Children go before their parents.
+
+    Loaders look for the classes in `_no_split_modules` by name, so those names are protected from change.
+    """
+    protected_names = protected_names.union(getattr(parent, "_no_split_modules", None) or ())
+    for name, module in parent.named_children():
+        replace_modules(module, protected_names)
         if hasattr(module, "is_replacement"):
             continue
-        kinds = [find(x) for part, x in BY_PART.items() if hasattr(module, part)] or find("REPLACEMENTS") or ()
-        kinds = [x for x in kinds if x and (x.keeps_name or type(module).__name__ not in whole)]
-        if (kind := next((x for x in kinds if x.suits(module)), None)) and (fast := kind.proven(module)):
-            setattr(model, name, fast)
+        replacement = _replacement_for(module, must_keep_name=type(module).__name__ in protected_names)
+        if replacement is not None:
+            setattr(parent, name, replacement)
+
+
+def _replacement_for(module: nn.Module, must_keep_name: bool) -> nn.Module | None:
+    for candidate in _candidates(module):
+        if must_keep_name and not candidate.keeps_class_name:
+            continue
+        if candidate.suits(module):
+            return candidate.try_to_replace(module)
+    return None
+
+
+def _candidates(module: nn.Module) -> list[ReplacementClass]:
+    names = [name for child, name in REPLACEMENT_BY_CHILD.items() if hasattr(module, child)]
+    if not names:
+        return list(find("REPLACEMENTS") or ())  # those for norms, activations and MLPs
+    return [candidate for candidate in map(find, names) if candidate is not None]
 
 
 def list_fast_paths(model: PreTrainedModel) -> list[FastPath]:
-    """What `install_fast_paths` did."""
-    weight, found = model.get_input_embeddings().weight, defaultdict(list)
-    usual = {"graph_decoder": weight.is_cuda and fast_paths_on(), "kernel": runs_triton(weight)}
-    for path, module in model.named_modules():
+    """What `install_fast_paths` did to this model."""
+    weight = model.get_input_embeddings().weight
+    modules_by_path: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for module_name, module in model.named_modules():
         if hasattr(module, "is_replacement"):
-            found[type(module).__bases__[0].__name__, runs_triton(weight)].append(path)
-        for attribute, part in getattr(type(module), "fast_parts", {}).items():
-            found[part, usual.get(attribute, card_for(weight) >= 8)].append(path)
-        if isinstance(module, PreTrainedModel) and module.config._attn_implementation == BACKEND:
-            found["FastSDPA", card_for(weight) >= 8].append(path)
-    return [FastPath(name, on, modules) for (name, on), modules in found.items()]
+            replacement_class = type(module).__bases__[0]  # FastMLP, for a FastLlamaMLP
+            modules_by_path[replacement_class.__name__, triton_applies(weight)].append(module_name)
+        for attribute, part_name in _fast_parts(module).items():
+            modules_by_path[part_name, _part_is_on(attribute, weight)].append(module_name)
+        if isinstance(module, PreTrainedModel) and module.config._attn_implementation == SDPA_BACKEND:
+            modules_by_path["FastSDPA", gpu_generation(weight) >= AMPERE].append(module_name)
+    return [FastPath(name, on, modules) for (name, on), modules in modules_by_path.items()]
+
+
+def _part_is_on(attribute: str, weight: Tensor) -> bool:
+    if attribute == "graph_decoder":  # CUDA graphs work in any dtype
+        return weight.is_cuda and fast_paths_on()
+    if attribute == "kernel":
+        return triton_applies(weight)
+    return gpu_generation(weight) >= AMPERE  # attention, which can use PyTorch's kernels too

@@ -1,268 +1,281 @@
 # mypy: allow-untyped-defs
-"""Gated DeltaNet: its convolution, the delta rule in chunks, and one step of decoding.
+"""Gated DeltaNet's delta rule over many tokens, a chunk at a time, in Triton.
 
-In a chunk that starts from the state S, with G the running sum of the log decay:
+Each head has a state S of [key size, value size]. A token decays it, writes `k (beta (v - k S))'` into it, and reads
+`q S`. For a chunk of tokens that starts from S, with G the running sum of the log decay, that comes to:
 
-    D = exp(G_i - G_j) for j <= i        T = inverse(I + strictly lower part of (beta_i k_i.k_j D))
-    N = T (beta (v - exp(G) k S))        out = exp(G) q S + (q k' * D) N
-    next S = exp(G_last) S + (exp(G_last - G) k)' N
+    decays  = exp(G_i - G_j) for j <= i, and else 0
+    inverse = (I + the strictly lower part of (beta k k' * decays)) ^ -1
+    scores  = q k' * decays
 
-Axes: B rows, H value heads (several may share a key head), n chunks, C tokens in a chunk.
+    errors  = beta (v - exp(G) k S)
+    updates = inverse errors
+    output  = exp(G) q S + scores updates
+    next S  = exp(G_last) S + (exp(G_last - G) k)' updates
+
+The first three do not depend on S, so `_prepare_chunk_kernel` computes them for all chunks at once. `_scan_kernel` then
+carries S through the chunks in turn. Several value heads, a group, may share one head of queries and keys.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernel_launch import launch, rehearsed, tl, triton
-from .kernel_rows import activate, rms_norm
+from .kernel_launch import launch, tl, triton, try_backward_first
+from .kernel_rows import rms_norm
 
-CHUNK = 64
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _convolve_kernel(x, weight, grad, out, tokens, JOB: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
-    time, channels = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 256 + tl.arange(0, 256)
-    at, real = (tl.program_id(2).to(tl.int64) * tokens + time) * WIDTH + channels, channels < WIDTH
-    total = tl.zeros([16, 256], tl.float32)
-    for tap in tl.static_range(TAPS):
-        shift = TAPS - 1 - tap if JOB == "reversed" else tap + 1 - TAPS
-        values = tl.load(x + at + shift * WIDTH, real & (time + shift >= 0) & (time + shift < tokens), 0).to(tl.float32)
-        total += values * tl.load(weight + channels * TAPS + tap, real).to(tl.float32)
-    activated, slope = activate(total, "silu")
-    if JOB == "slope":
-        total = slope * tl.load(grad + at, real & (time < tokens))
-    tl.store(out + at, activated if JOB == "forward" else total, real & (time < tokens))
+CHUNK_LEVELS = 6
+CHUNK = 2**CHUNK_LEVELS  # tokens
+SCAN_COLUMNS = 32  # of the state, for one program
+NORM_EPS = 1e-6  # added to the squared length of a query or key
 
 
-def _convolved(job: str, x: Tensor, weight: Tensor, grad: Tensor | None = None) -> Tensor:
-    out, (rows, tokens, width) = torch.empty_like(x), x.shape
-    launch(
-        _convolve_kernel,
-        (-(-tokens // 16), -(-width // 256), rows),
-        x,
-        weight,
-        grad,
-        out,
-        tokens,
-        job,
-        width,
-        weight.shape[2],
-    )
-    return out
+class Chunks(NamedTuple):
+    """What the scan reads, forwards and backwards. Each is [rows, heads, chunks, CHUNK, ...]."""
 
-
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _convolved("forward", x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        (x, weight), weight_grad = ctx.saved_tensors, None
-        grad = _convolved("slope", x, weight, grad.contiguous())
-        if ctx.needs_input_grad[1]:
-            lags = reversed(range(weight.shape[2]))
-            taps = [(grad[:, lag:].float() * x[:, : max(0, x.shape[1] - lag)]).sum((0, 1)) for lag in lags]
-            weight_grad = torch.stack(taps, dim=1)[:, None].to(weight.dtype)
-        return _convolved("reversed", grad, weight), weight_grad
-
-
-@rehearsed
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    """SiLU of a causal convolution of each channel of [B, tokens, channels] by its own [1, taps]."""
-    return _Convolve.apply(x.contiguous(), weight)
+    query: Tensor
+    key: Tensor
+    summed_log_decay: Tensor  # G
+    beta: Tensor
+    inverse: Tensor
+    scores: Tensor
 
 
 @triton.jit
-def _block(tensor, index, ROWS: tl.constexpr, WIDTH: tl.constexpr, columns):
+def _matrix_pointers(tensor, index, ROWS: tl.constexpr, WIDTH: tl.constexpr, columns):
+    """Pointers to some columns of matrix number `index`, in a tensor of [matrices, ROWS, WIDTH]."""
     return tensor + (index * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + columns
 
 
 @triton.jit
-def _decays(G, C: tl.constexpr):
-    return tl.exp(tl.where(tl.arange(0, C)[:, None] >= tl.arange(0, C), G[:, None] - G, -float("inf")))
+def _prepare_chunk_kernel(
+    queries, keys, summed_log_decays, betas, inverses, all_scores,
+    GROUP_SIZE: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr, KEY_SIZE: tl.constexpr,
+):  # fmt: skip
+    """A program computes `inverse` and `scores` for one chunk of one value head."""
+    chunk = tl.program_id(0)
+    chunks = tl.num_programs(0)
+    head = tl.program_id(1).to(tl.int64)  # among the value heads of all rows
+    value_chunk = head * chunks + chunk
+    key_chunk = head // GROUP_SIZE * chunks + chunk
+    tokens = tl.arange(0, CHUNK)
+    key_columns = tl.arange(0, KEY_SIZE)
 
+    query = tl.load(_matrix_pointers(queries, key_chunk, CHUNK, KEY_SIZE, key_columns))
+    key = tl.load(_matrix_pointers(keys, key_chunk, CHUNK, KEY_SIZE, key_columns))
+    summed = tl.load(summed_log_decays + value_chunk * CHUNK + tokens)
+    decays = tl.exp(tl.where(tokens[:, None] >= tokens, summed[:, None] - summed, -float("inf")))
+    tl.store(_matrix_pointers(all_scores, value_chunk, CHUNK, CHUNK, tokens), tl.dot(query, key.T) * decays)
+    lower = tl.dot(key, key.T) * decays * tl.load(betas + value_chunk * CHUNK + tokens)[:, None]
 
-@triton.jit
-def _invert_kernel(Q, K, faded, betas, T, P, GROUP: tl.constexpr, C: tl.constexpr, DK: tl.constexpr):
-    """T, and P = q k' * D, for one chunk."""
-    head, tokens = tl.program_id(1).to(tl.int64), tl.arange(0, C)
-    own, shared = head * tl.num_programs(0) + tl.program_id(0), head // GROUP * tl.num_programs(0) + tl.program_id(0)
-    q, k = tl.load(_block(Q, shared, C, DK, tl.arange(0, DK))), tl.load(_block(K, shared, C, DK, tl.arange(0, DK)))
-    decays = _decays(tl.load(faded + own * C + tokens), C)
-    tl.store(_block(P, own, C, C, tokens), tl.dot(q, k.T) * decays)
-    lower = tl.dot(k, k.T) * decays * tl.load(betas + own * C + tokens)[:, None]
-    # Each round joins the inverses of pairs of diagonal blocks, whose size so doubles.
+    # The inverse of [[A, 0], [C, B]] has -B^-1 C A^-1 in its corner. So each level joins the inverses of pairs of
+    # diagonal blocks, whose size doubles from 1 to the whole chunk.
     inverse = (tokens[:, None] == tokens).to(tl.float32)
-    for level in tl.static_range(6):
-        corner = tl.where((tokens[:, None] >> level) ^ (tokens >> level) == 1, lower, 0)
-        inverse -= corner if level == 0 else tl.dot(tl.dot(inverse, corner), inverse)
-    tl.store(_block(T, own, C, C, tokens), inverse)
+    for level in tl.static_range(LEVELS):
+        blocks_are_a_pair = (tokens[:, None] >> level) ^ (tokens >> level) == 1
+        corners = tl.where(blocks_are_a_pair, lower, 0)
+        if level == 0:  # the inverse so far is the identity
+            inverse -= corners
+        else:
+            inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+    tl.store(_matrix_pointers(inverses, value_chunk, CHUNK, CHUNK, tokens), inverse)
 
 
 @triton.jit(do_not_specialize=["chunks"])
 def _scan_kernel(
-    Q, K, V, faded, betas, T, P, state, out, states, news, chunks, BACKWARD: tl.constexpr,
-    GROUP: tl.constexpr, C: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, SPAN: tl.constexpr,
+    queries, keys, summed_log_decays, betas, inverses, all_scores, values, carried, outputs, kept_states, kept_updates,
+    chunks, BACKWARD: tl.constexpr, GROUP_SIZE: tl.constexpr, CHUNK: tl.constexpr,
+    KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Carries some columns of the state through the chunks. Backward: their gradient, and V is the output's."""
-    head, columns, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * SPAN + tl.arange(0, SPAN), tl.arange(0, C)
-    memory = tl.load(_block(state, head, DK, DV, columns))
+    """A program carries some columns of one head's state through all chunks. The columns do not affect each other.
+
+    BACKWARD, it goes from the last chunk to the first, and its variables hold gradients: `value` that of the output,
+    `state` that of the next S, and `updates` that of the errors.
+    """
+    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    head = tl.program_id(1).to(tl.int64)  # among the value heads of all rows
+    tokens = tl.arange(0, CHUNK)
+    key_columns = tl.arange(0, KEY_SIZE)
+    state = tl.load(_matrix_pointers(carried, head, KEY_SIZE, VALUE_SIZE, columns))  # in fp32
     for step in range(chunks):
         chunk = chunks - 1 - step if BACKWARD else step
-        own, shared = head * chunks + chunk, head // GROUP * chunks + chunk
-        q, k = tl.load(_block(Q, shared, C, DK, tl.arange(0, DK))), tl.load(_block(K, shared, C, DK, tl.arange(0, DK)))
-        t = tl.load(_block(T, own, C, C, tokens))
-        p = tl.load(_block(P, own, C, C, tokens))
-        v = tl.load(_block(V, own, C, DV, columns))
-        G, beta = tl.load(faded + own * C + tokens)[:, None], tl.load(betas + own * C + tokens)[:, None]
-        last, low = tl.load(faded + own * C + C - 1), memory.to(k.dtype)
-        if states is not None:
-            tl.store(_block(states, own, DK, DV, columns), low)
+        value_chunk = head * chunks + chunk
+        key_chunk = head // GROUP_SIZE * chunks + chunk
+        query = tl.load(_matrix_pointers(queries, key_chunk, CHUNK, KEY_SIZE, key_columns))
+        key = tl.load(_matrix_pointers(keys, key_chunk, CHUNK, KEY_SIZE, key_columns))
+        inverse = tl.load(_matrix_pointers(inverses, value_chunk, CHUNK, CHUNK, tokens))
+        scores = tl.load(_matrix_pointers(all_scores, value_chunk, CHUNK, CHUNK, tokens))
+        value = tl.load(_matrix_pointers(values, value_chunk, CHUNK, VALUE_SIZE, columns))
+        summed = tl.load(summed_log_decays + value_chunk * CHUNK + tokens)[:, None]
+        beta = tl.load(betas + value_chunk * CHUNK + tokens)[:, None]
+        summed_at_end = tl.load(summed_log_decays + value_chunk * CHUNK + CHUNK - 1)
+
+        rounded_state = state.to(key.dtype)  # for the tensor cores
+        if kept_states is not None:
+            tl.store(_matrix_pointers(kept_states, value_chunk, KEY_SIZE, VALUE_SIZE, columns), rounded_state)
+        decay_from_start = tl.exp(summed)
+        decay_to_end = tl.exp(summed_at_end - summed)
+        chunk_decay = tl.exp(summed_at_end)
+        # The third argument of `tl.dot` is added to the product.
         if BACKWARD:
-            new = tl.dot(t.T, tl.dot(p.T, v, tl.exp(last - G) * tl.dot(k, low)).to(k.dtype))
-            memory = tl.dot(q.T, (tl.exp(G) * v).to(k.dtype), tl.exp(last) * memory)
-            memory = tl.dot(k.T, (-beta * tl.exp(G) * new).to(k.dtype), memory)
+            updates_grad = tl.dot(scores.T, value, decay_to_end * tl.dot(key, rounded_state))
+            updates = tl.dot(inverse.T, updates_grad.to(key.dtype))
+            state = tl.dot(query.T, (decay_from_start * value).to(key.dtype), chunk_decay * state)
+            state = tl.dot(key.T, (-beta * decay_from_start * updates).to(key.dtype), state)
         else:
-            new = tl.dot(t, (beta * (v - tl.exp(G) * tl.dot(k, low))).to(k.dtype))
-            memory = tl.dot(k.T, (tl.exp(last - G) * new).to(k.dtype), tl.exp(last) * memory)
-            tl.store(_block(out, own, C, DV, columns), tl.dot(p, new.to(k.dtype), tl.exp(G) * tl.dot(q, low)))
-        if news is not None:
-            tl.store(_block(news, own, C, DV, columns), new)
-    tl.store(_block(state, head, DK, DV, columns), memory)
+            errors = beta * (value - decay_from_start * tl.dot(key, rounded_state))
+            updates = tl.dot(inverse, errors.to(key.dtype))
+            state = tl.dot(key.T, (decay_to_end * updates).to(key.dtype), chunk_decay * state)
+            output = tl.dot(scores, updates.to(key.dtype), decay_from_start * tl.dot(query, rounded_state))
+            tl.store(_matrix_pointers(outputs, value_chunk, CHUNK, VALUE_SIZE, columns), output)
+        if kept_updates is not None:
+            tl.store(_matrix_pointers(kept_updates, value_chunk, CHUNK, VALUE_SIZE, columns), updates)
+    tl.store(_matrix_pointers(carried, head, KEY_SIZE, VALUE_SIZE, columns), state)
 
 
-def _scan(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, out: Any, keep: bool) -> tuple[Any, Any]:
-    """Updates the state, which comes last, in place. With `keep`, returns it at each chunk, and N or its like."""
-    (rows, heads, chunks, _, width), span = v.shape, min(32, v.shape[-1])
-    kept = (v.new_empty(rows, heads, chunks, k.shape[-1], width), torch.empty_like(v)) if keep else (None, None)
-    sizes = chunks, out is None, heads // k.shape[1], CHUNK, k.shape[-1], width, span
-    launch(_scan_kernel, (width // span, rows * heads), q, k, v, *rest, out, *kept, *sizes, num_stages=2)
-    return kept
+def _prepare_chunks(query: Tensor, key: Tensor, summed_log_decay: Tensor, beta: Tensor, dtype: torch.dtype) -> Chunks:
+    rows, heads, chunk_count, _ = beta.shape
+    inverse, scores = beta.new_empty(2, *beta.shape, CHUNK, dtype=dtype)
+    chunks = Chunks(query, key, summed_log_decay, beta, inverse, scores)
+    launch(
+        _prepare_chunk_kernel, (chunk_count, rows * heads), *chunks,
+        GROUP_SIZE=heads // key.shape[1], CHUNK=CHUNK, LEVELS=CHUNK_LEVELS, KEY_SIZE=key.shape[-1],
+    )  # fmt: skip
+    return chunks
+
+
+def _empty_history(chunks: Chunks, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for the state at the start of each chunk, and for each chunk's updates."""
+    rows, heads, chunk_count, _, value_size = value.shape
+    return value.new_empty(rows, heads, chunk_count, chunks.key.shape[-1], value_size), torch.empty_like(value)
+
+
+def _scan(
+    chunks: Chunks, value: Tensor, state: Tensor, output: Tensor | None, states: Tensor | None, updates: Tensor | None
+) -> None:
+    """Update `state`, and fill those of the last three that are given. Without an `output`, the scan runs backwards."""
+    rows, heads, chunk_count, _, value_size = value.shape
+    block_columns = min(SCAN_COLUMNS, value_size)
+    launch(
+        _scan_kernel, (value_size // block_columns, rows * heads),
+        *chunks, value, state, output, states, updates, chunk_count,
+        BACKWARD=output is None, GROUP_SIZE=heads // chunks.key.shape[1], CHUNK=CHUNK,
+        KEY_SIZE=chunks.key.shape[-1], VALUE_SIZE=value_size, BLOCK_COLUMNS=block_columns, num_stages=2,
+    )  # fmt: skip
+
+
+def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True, dtype=torch.float32)
 
 
 class _DeltaRule(torch.autograd.Function):
-    """On [B, heads, n, C, ...]. No gradient passes through the state, which is updated in place."""
+    """Tensors are [rows, heads, chunks, CHUNK, ...]. No gradient passes through `state`, which is updated in place."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, faded: Tensor, beta: Tensor, state: Tensor, learns: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        summed_log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        needs_backward: bool,
     ) -> Tensor:
-        (t, p), out = v.new_empty(2, *beta.shape, CHUNK), torch.empty_like(v)
-        sizes = v.shape[1] // k.shape[1], CHUNK, k.shape[-1]
-        launch(_invert_kernel, (v.shape[2], v.shape[0] * v.shape[1]), q, k, faded, beta, t, p, *sizes)
-        ctx.save_for_backward(
-            q, k, v, faded, beta, t, p, *_scan(q, k, v, faded, beta, t, p, state, out=out, keep=learns)
-        )
-        return out
+        chunks = _prepare_chunks(query, key, summed_log_decay, beta, value.dtype)
+        output = torch.empty_like(value)
+        states, updates = _empty_history(chunks, value) if needs_backward else (None, None)
+        _scan(chunks, value, state, output, states, updates)
+        ctx.save_for_backward(value, states, updates, *chunks)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        (q, k, v, faded, beta, t, p, states, new), grad = ctx.saved_tensors, grad.contiguous()
-        carried = torch.zeros_like(states[:, :, 0], dtype=torch.float32)
-        later, residual = _scan(
-            q, k, grad, faded, beta, t, p, carried, out=None, keep=True
-        )  # of next S, and of T's operand
-        key_heads = k.shape[1]
-        q, k = (x.repeat_interleave(v.shape[1] // key_heads, dim=1) for x in (q, k))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, None, None]:
+        value, states, updates, *chunk_tensors = ctx.saved_tensors
+        chunks = Chunks(*chunk_tensors)
+        grad = grad.contiguous()
 
-        def dots(a: Tensor, b: Tensor) -> Tensor:
-            return (a * b).sum(-1, keepdim=True, dtype=torch.float32)
+        # Only these two gradients need a scan. Given them, the chunks are independent, and the rest is plain products.
+        next_states_grad, errors_grad = _empty_history(chunks, grad)
+        last_state_grad = torch.zeros_like(states[:, :, 0], dtype=torch.float32)
+        _scan(chunks, grad, last_state_grad, None, next_states_grad, errors_grad)
 
-        G, beta = faded[..., None], beta[..., None]
-        decays, start, end = (G - G.mT).tril_().exp_().tril_(), G.exp(), (G[..., -1:, :] - G).exp()
-        by_scores, by_lower = decays * (grad @ new.mT), (decays * (residual @ new.mT)).tril_(-1).neg_()
-        read, recalled, stored, overlaps = grad @ states.mT, residual @ states.mT, new @ later.mT, by_lower * (k @ k.mT)
-        pairs = (by_scores * (q @ k.mT)).addcmul_(overlaps, beta)
-        leaving = end * dots(stored, k)
-        recall = start * dots(recalled, k)
-        d_beta = dots(residual, v) - recall + overlaps.sum(-1, keepdim=True)
-        d_faded = (pairs - pairs.mT).sum(-1, keepdim=True) + start * dots(read, q) - beta * recall - leaving
-        d_faded[..., -1, :] += leaving.sum(-2) + start[..., -1, :] * dots(later.flatten(-2), states.flatten(-2))
+        key_heads = chunks.key.shape[1]
+        group_size = value.shape[1] // key_heads
+        query = chunks.query.repeat_interleave(group_size, dim=1)
+        key = chunks.key.repeat_interleave(group_size, dim=1)
+        beta = chunks.beta[..., None]
+        summed = chunks.summed_log_decay[..., None]
+        decays = (summed - summed.mT).tril_().exp_().tril_()
+        decay_from_start = summed.exp()
+        decay_to_end = (summed[..., -1:, :] - summed).exp()
 
-        by_scores, by_lower = by_scores.to(k.dtype), (beta * by_lower).to(k.dtype)
-        d_query = (by_scores @ k).addcmul_(read, start)
-        d_key = (
-            (by_scores.mT @ q + (by_lower + by_lower.mT) @ k).addcmul_(recalled, -beta * start).addcmul_(stored, end)
-        )
-        d_query, d_key = (x.unflatten(1, (key_heads, -1)).sum(2) for x in (d_query, d_key))
-        return d_query, d_key, residual.mul_(beta), d_faded[..., 0], d_beta[..., 0], None, None
+        # Within a chunk: the gradients of `q k'`, and of `beta k k'`.
+        query_key_grad = decays * (grad @ updates.mT)
+        key_key_grad = (decays * (errors_grad @ updates.mT)).tril_(-1).neg_()
+        # Through the state, before their decays: the query that reads, the key that recalls, and the key that writes.
+        reading_grad = grad @ states.mT
+        recalling_grad = errors_grad @ states.mT
+        writing_grad = updates @ next_states_grad.mT
+
+        # A factor exp(G) passes on to G its own term's value times that term's gradient.
+        key_key_terms = key_key_grad * (key @ key.mT)
+        pair_terms = (query_key_grad * (query @ key.mT)).addcmul_(key_key_terms, beta)
+        writing_terms = decay_to_end * _row_dots(writing_grad, key)
+        recalling_terms = decay_from_start * _row_dots(recalling_grad, key)
+        reading_terms = decay_from_start * _row_dots(reading_grad, query)
+        state_terms = decay_from_start[..., -1, :] * _row_dots(next_states_grad.flatten(-2), states.flatten(-2))
+        pair_sums = (pair_terms - pair_terms.mT).sum(-1, keepdim=True)
+        summed_grad = pair_sums + reading_terms - beta * recalling_terms - writing_terms
+        summed_grad[..., -1, :] += writing_terms.sum(-2) + state_terms  # these two hold G_last
+        beta_grad = _row_dots(errors_grad, value) - recalling_terms + key_key_terms.sum(-1, keepdim=True)
+
+        query_key_grad = query_key_grad.to(key.dtype)
+        key_key_grad = (beta * key_key_grad).to(key.dtype)
+        query_grad = (query_key_grad @ key).addcmul_(reading_grad, decay_from_start)
+        key_grad = query_key_grad.mT @ query + (key_key_grad + key_key_grad.mT) @ key
+        key_grad.addcmul_(recalling_grad, -beta * decay_from_start)
+        key_grad.addcmul_(writing_grad, decay_to_end)
+
+        query_grad = query_grad.unflatten(1, (key_heads, group_size)).sum(2)
+        key_grad = key_grad.unflatten(1, (key_heads, group_size)).sum(2)
+        value_grad = errors_grad.mul_(beta)
+        return query_grad, key_grad, value_grad, summed_grad[..., 0], beta_grad[..., 0], None, None
 
 
-@rehearsed
+def _in_chunks(tensor: Tensor) -> Tensor:
+    """From [rows, tokens, heads, ...] to [rows, heads, chunks, CHUNK, ...]. Zeros fill the last chunk."""
+    missing_tokens = -tensor.shape[1] % CHUNK
+    if missing_tokens:
+        later_axes = (0, 0) * (tensor.ndim - 2)
+        tensor = F.pad(tensor, (*later_axes, 0, missing_tokens))
+    return tensor.transpose(1, 2).contiguous().unflatten(2, (-1, CHUNK))
+
+
+def _rescale_heads(heads: Tensor, rms: float) -> Tensor:
+    """Give each head this root mean square: an RMS norm with a weight of zeros, and `rms` as the weight's offset."""
+    head_size = heads.shape[-1]
+    return rms_norm(heads, heads.new_zeros(head_size), NORM_EPS / head_size, rms)
+
+
+@try_backward_first
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the last state. Inputs are [B, tokens, heads, ...], with queries and keys not yet normalised."""
-    (rows, tokens, heads, width), size = value.shape, key.shape[-1]
-
-    def chunked(x: Tensor) -> Tensor:
-        x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, -tokens % CHUNK)) if tokens % CHUNK else x
-        return x.transpose(1, 2).contiguous().unflatten(2, (-1, CHUNK))
-
-    q, k = (
-        rms_norm(chunked(x), x.new_zeros(size), 1e-6 / size, size**power) for x, power in ((query, -1.0), (key, -0.5))
-    )
-    state = (
-        value.new_zeros(rows, heads, size, width, dtype=torch.float32)
-        if state is None
-        else state.float().contiguous().clone()
-    )
+    """The output and the last state. Inputs are [rows, tokens, heads, ...], and queries and keys are not normalised."""
+    rows, tokens, heads, value_size = value.shape
+    key_size = key.shape[-1]
+    query = _rescale_heads(_in_chunks(query), key_size**-1.0)  # to a length of 1 / sqrt(key size)
+    key = _rescale_heads(_in_chunks(key), key_size**-0.5)  # to a length of 1
+    if state is None:
+        state = value.new_zeros(rows, heads, key_size, value_size, dtype=torch.float32)
+    else:
+        state = state.float().contiguous().clone()
     with torch.autocast(value.device.type, enabled=False):
-        inputs = q, k, chunked(value), chunked(log_decay.float()).cumsum(-1), chunked(beta.float())
-        out = _DeltaRule.apply(*inputs, state, torch.is_grad_enabled())
-    return out.flatten(2, 3).transpose(1, 2)[:, :tokens], state
-
-
-@triton.jit
-def _convolve_step_kernel(x, state, weight, out, CHANNELS: tl.constexpr, TAPS: tl.constexpr, SPAN: tl.constexpr):
-    channels, taps = tl.program_id(0) * SPAN + tl.arange(0, SPAN)[:, None], tl.arange(0, TAPS)
-    at, real = tl.program_id(1) * CHANNELS + channels, channels < CHANNELS
-    window = tl.where(
-        taps < TAPS - 1, tl.load(state + at * TAPS + taps + 1, real & (taps < TAPS - 1)), tl.load(x + at, real)
-    )
-    tl.debug_barrier()
-    tl.store(state + at * TAPS + taps, window, real)
-    mixed = tl.sum(
-        window.to(tl.float32) * tl.load(weight + channels * TAPS + taps, real).to(tl.float32), 1, keep_dims=True
-    )
-    tl.store(out + at, mixed * tl.sigmoid(mixed), real)
-
-
-@triton.jit
-def _step_kernel(
-    mixed, z, b, a, A_log, dt_bias, weight, state, out, eps, KEY_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr
-):
-    head, heads, keys, values = tl.program_id(0), tl.num_programs(0), tl.arange(0, DK)[:, None], tl.arange(0, DV)
-    own = tl.program_id(1).to(tl.int64) * heads + head
-    mixed = mixed + tl.program_id(1) * (2 * KEY_HEADS * DK + heads * DV)
-    pair = mixed + head // (heads // KEY_HEADS) * DK + keys
-    q, k = tl.load(pair).to(tl.float32), tl.load(pair + KEY_HEADS * DK).to(tl.float32)
-    q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * DK), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
-    v = tl.load(mixed + 2 * KEY_HEADS * DK + head * DV + values).to(tl.float32)
-    rate = tl.load(a + own).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-    rate = tl.where(rate > 20, rate, tl.log(1 + tl.exp(rate))) * tl.exp(tl.load(A_log + head).to(tl.float32))
-    memory = tl.load(state + (own * DK + keys) * DV + values).to(tl.float32) * tl.exp(-rate)
-    memory += k * ((v - tl.sum(memory * k, 0)) * tl.sigmoid(tl.load(b + own).to(tl.float32)))
-    tl.store(state + (own * DK + keys) * DV + values, memory)
-    read, gate = tl.sum(memory * q, 0), tl.load(z + own * DV + values).to(tl.float32)
-    normed = read * tl.rsqrt(tl.sum(read * read) / DV + eps) * tl.load(weight + values).to(tl.float32)
-    tl.store(out + own * DV + values, normed * gate * tl.sigmoid(gate))
-
-
-def delta_step(net: Any, projected: list[Tensor], window: Tensor, state: Tensor) -> Tensor:
-    """A Gated DeltaNet between its projections, for one token a row. It updates `window` and `state` in place."""
-    qkv, z, b, a = projected
-    (rows, channels, taps), mixed, out = window.shape, torch.empty_like(qkv), torch.empty_like(z)
-    launch(
-        _convolve_step_kernel, (-(-channels // 256), rows), qkv, window, net.conv1d.weight, mixed, channels, taps, 256
-    )
-    tensors, sizes = (mixed, z, b, a, net.A_log, net.dt_bias, net.norm.weight, state, out), state.shape[2:]
-    launch(
-        _step_kernel, (net.num_v_heads, rows), *tensors, net.layer_norm_epsilon, net.num_k_heads, *sizes, num_warps=8
-    )
-    return out
+        summed_log_decay = _in_chunks(log_decay.float()).cumsum(-1)
+        output = _DeltaRule.apply(
+            query, key, _in_chunks(value), summed_log_decay, _in_chunks(beta.float()), state, torch.is_grad_enabled()
+        )
+    return output.flatten(2, 3).transpose(1, 2)[:, :tokens], state

@@ -1,264 +1,415 @@
 # mypy: allow-untyped-defs
-"""Routed experts on many tokens, in Triton: the fast twin of `step3p5_experts.PlainExperts.forward`.
+"""Step-3.5's routed experts on many tokens, in Triton, forwards and backwards.
 
-Each (token, choice) pair is a slot. Slots are sorted by expert into rows, and each expert's rows are padded with zeros
-to whole tiles, so that no matrix product needs a mask and nothing waits for the host. A slot's routing weight is
-applied before the down projection, which spares the backward pass the widest activation.
+A slot is one choice of one token. Slots are sorted by expert into rows, and each expert's rows are padded with zeros to
+whole tiles. So no matrix product needs a mask, and nothing waits for the CPU. A slot's routing weight is applied before
+the down projection, which spares the backward pass from keeping the widest activation.
 
-Axes: T tokens, K choices, E experts, R padded rows, D the model's width, I an expert's width.
+Shapes use `width` for the model's hidden size, and `inner` for an expert's.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernel_launch import Tiled, launch, opaque, rehearsed, tl, triton
-from .switch import card_for
+from .kernel_launch import Tiled, as_custom_op, ceil_div, launch, tl, triton, try_backward_first
+from .switch import AMPERE, gpu_generation
 
-ROWS = 128
-# The tile of a product, and its step along the summed axis. The small one fits in 99 KiB of shared memory.
-TILE = {"ROWS": ROWS, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 3}
-SMALL_TILE = {"ROWS": ROWS, "COLUMNS": 128, "STEP": 32, "num_warps": 8, "num_stages": 3}
-SPAN = 2048  # the part of a row that one program copies or sums
+TILE_ROWS = 128
+COPY_COLUMNS = 2048  # the part of a row that one program copies or sums
+INTERPRETER_PROGRAMS = 2  # in place of one for each multiprocessor, when the kernels are interpreted on a CPU
 
 
-@triton.jit
-def _spread_kernel(x, out, row_of, starts, counts, experts, K: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr):
-    program, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    if program < experts:  # the first programs write the padding
-        for row in range(tl.load(starts + program) + tl.load(counts + program), tl.load(starts + program + 1)):
-            tl.store(out + tl.cast(row, tl.int64) * D + columns, 0, columns < D)
-    else:
-        token = tl.load(x + (program - experts) * D + columns, columns < D)
-        for choice in tl.static_range(K):
-            tl.store(out + tl.load(row_of + (program - experts) * K + choice) * D + columns, token, columns < D)
+class ProductTile(NamedTuple):
+    """A tile of a product has TILE_ROWS rows and so many `columns`. It is summed `step` values at a time."""
+
+    columns: int
+    step: int
+
+    def launch_options(self) -> dict[str, int]:
+        """These as keyword arguments of `launch`."""
+        return {"ROWS": TILE_ROWS, "COLUMNS": self.columns, "STEP": self.step, "num_warps": 8, "num_stages": 3}
 
 
-@triton.jit
-def _collect_kernel(rows, out, row_of, used, K: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr):
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    total, end = tl.zeros([SPAN], tl.float32), tl.load(used)
-    for choice in tl.static_range(K):
-        row = tl.load(row_of + token * K + choice)
-        total += tl.load(rows + row * D + columns, (columns < D) & (row < end), 0).to(tl.float32)
-    tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
+HOPPER_TILE = ProductTile(columns=256, step=64)
+AMPERE_TILE = ProductTile(columns=128, step=32)  # it fits in 99 KiB of shared memory
 
 
 @triton.jit
-def _halves(x):
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@triton.jit
-def _glu_backward(grad, Gate, Up, GateGrad, UpGrad, row, column, weight, limit):
-    """Stores the gradients of one piece of gate and up. Returns its share of the routing weights' gradient."""
-    gate, up = Gate.load([row, column]).to(tl.float32), Up.load([row, column]).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    low_gate, low_up = tl.minimum(gate * sigmoid, limit), tl.clamp(up, -limit, limit)
-    slope = tl.where(gate * sigmoid <= limit, sigmoid * (1 + gate * (1 - sigmoid)), 0)
-    GateGrad.store([row, column], (grad * weight * low_up * slope).to(Gate.dtype))
-    UpGrad.store([row, column], tl.where(tl.abs(up) <= limit, grad * weight * low_gate, 0).to(Up.dtype))
-    return tl.sum(grad * low_gate * low_up, 1)
-
-
-@triton.jit
-def _product_kernel(
-    X, W, expert_of, used, Out, Gate, Up, UpGrad, weights, weight_grads, limit, JOB: tl.constexpr,
-    INNER: tl.constexpr, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+def _spread_kernel(
+    inputs, rows, row_of_slot, expert_starts, expert_counts, experts,
+    CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Each row times its expert's matrix. The `up` job ends with the GLU, and `down backward` with its gradient."""
-    for tile in tl.range(tl.program_id(0), tl.load(used) // ROWS * ACROSS, tl.num_programs(0), flatten=True):
-        row, expert = tile // ACROSS * ROWS, tl.load(expert_of + tile // ACROSS)
-        column = tile % ACROSS * (COLUMNS // 2 if JOB == "up" else COLUMNS)
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for at in range(0, INNER, STEP):
-            if JOB == "up" or JOB == "down":
-                matrix = W.load([2 * expert if JOB == "up" else expert, column, at]).reshape(COLUMNS, STEP).T
+    """The first programs each zero one expert's padding. Each later one copies one token to the rows of its slots."""
+    program = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    if program < experts:
+        padding_start = tl.load(expert_starts + program) + tl.load(expert_counts + program)
+        padding_end = tl.load(expert_starts + program + 1)
+        for padding_row in range(padding_start, padding_end):
+            tl.store(rows + tl.cast(padding_row, tl.int64) * WIDTH + columns, 0, columns < WIDTH)
+    else:
+        token = program - experts
+        values = tl.load(inputs + token * WIDTH + columns, columns < WIDTH)
+        for choice in tl.static_range(CHOICES):
+            row = tl.load(row_of_slot + token * CHOICES + choice)
+            tl.store(rows + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def _collect_kernel(
+    rows, outputs, row_of_slot, used_rows, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+):
+    """A program sums some columns of one token's rows. It skips a slot that lies past the rows in use."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    total = tl.zeros([BLOCK_COLUMNS], tl.float32)
+    end = tl.load(used_rows)
+    for choice in tl.static_range(CHOICES):
+        row = tl.load(row_of_slot + token * CHOICES + choice)
+        total += tl.load(rows + row * WIDTH + columns, (columns < WIDTH) & (row < end), 0).to(tl.float32)
+    tl.store(outputs + token * WIDTH + columns, total.to(outputs.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def _split_columns(tile):
+    """The left and the right half of a tile."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _glu_backward(grad, gates, ups, gate_grads, up_grads, row, column, routing_weight, limit):
+    """Store the gradients of one block of gates and ups. Returns its share of the routing weights' gradient."""
+    gate = gates.load([row, column]).to(tl.float32)
+    up = ups.load([row, column]).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    clamped_gate = tl.minimum(silu, limit)
+    clamped_up = tl.clamp(up, -limit, limit)
+    slope = tl.where(silu <= limit, sigmoid * (1 + gate * (1 - sigmoid)), 0)
+    gate_grads.store([row, column], (grad * routing_weight * clamped_up * slope).to(gates.dtype))
+    up_grads.store([row, column], tl.where(tl.abs(up) <= limit, grad * routing_weight * clamped_gate, 0).to(ups.dtype))
+    return tl.sum(grad * clamped_gate * clamped_up, 1)
+
+
+@triton.jit
+def _expert_product_kernel(
+    inputs, matrices, expert_of_tile, used_rows, outputs, gates, ups, up_grads, row_weights, row_weight_grads, limit,
+    JOB: tl.constexpr, DEPTH: tl.constexpr, TILES_ACROSS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Each row of DEPTH values times its expert's matrix. A program takes tile after tile, until none is left.
+
+    What goes into `outputs` depends on the JOB:
+
+    - "up": the GLU times the routing weight. A tile is half gates and half ups, which are stored too.
+    - "down" and "up backward": the product itself.
+    - "down backward": the gradient of the gates. Those of the ups and of the routing weights are stored too.
+    """
+    tile_count = tl.load(used_rows) // ROWS * TILES_ACROSS
+    for tile in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), flatten=True):
+        row = tile // TILES_ACROSS * ROWS
+        expert = tl.load(expert_of_tile + tile // TILES_ACROSS)
+        column = tile % TILES_ACROSS * (COLUMNS // 2 if JOB == "up" else COLUMNS)
+        product = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for start in range(0, DEPTH, STEP):
+            if JOB == "up":  # here each expert counts as two matrices, and a block spans both
+                matrix = matrices.load([2 * expert, column, start]).reshape(COLUMNS, STEP).T
+            elif JOB == "down":
+                matrix = matrices.load([expert, column, start]).reshape(COLUMNS, STEP).T
             else:
-                matrix = W.load([expert, at, column]).reshape(STEP, COLUMNS)
-            total = tl.dot(X.load([row, at]), matrix, total)
+                matrix = matrices.load([expert, start, column]).reshape(STEP, COLUMNS)
+            product = tl.dot(inputs.load([row, start]), matrix, product)
+
         if JOB == "up":
-            gate, up = _halves(total)
-            Gate.store([row, column], gate.to(Out.dtype))
-            Up.store([row, column], up.to(Out.dtype))
+            gate, up = _split_columns(product)
+            gates.store([row, column], gate.to(outputs.dtype))
+            ups.store([row, column], up.to(outputs.dtype))
             activation = tl.minimum(gate * tl.sigmoid(gate), limit) * tl.clamp(up, -limit, limit)
-            Out.store([row, column], (activation * tl.load(weights + row + tl.arange(0, ROWS))[:, None]).to(Out.dtype))
+            routing_weight = tl.load(row_weights + row + tl.arange(0, ROWS))[:, None]
+            outputs.store([row, column], (activation * routing_weight).to(outputs.dtype))
         elif JOB == "down backward":
-            weight, summed = tl.load(weights + row + tl.arange(0, ROWS))[:, None], tl.zeros([ROWS], tl.float32)
-            left, right = _halves(total)
-            quarters = _halves(left) + _halves(right)  # a whole tile's operands would not fit in registers
-            for n in tl.static_range(4):
-                summed += _glu_backward(
-                    quarters[n], Gate, Up, Out, UpGrad, row, column + n * COLUMNS // 4, weight, limit
+            routing_weight = tl.load(row_weights + row + tl.arange(0, ROWS))[:, None]
+            weight_grad = tl.zeros([ROWS], tl.float32)
+            left, right = _split_columns(product)
+            # A quarter at a time, because a whole tile's operands would not fit in registers.
+            quarters = _split_columns(left) + _split_columns(right)
+            for quarter in tl.static_range(4):
+                quarter_column = column + quarter * COLUMNS // 4
+                weight_grad += _glu_backward(
+                    quarters[quarter], gates, ups, outputs, up_grads, row, quarter_column, routing_weight, limit
                 )
-            tl.store(weight_grads + (row + tl.arange(0, ROWS)) * ACROSS + tile % ACROSS, summed)
+            tl.store(row_weight_grads + (row + tl.arange(0, ROWS)) * TILES_ACROSS + tile % TILES_ACROSS, weight_grad)
         else:
-            Out.store([row, column], total.to(Out.dtype))
+            outputs.store([row, column], product.to(outputs.dtype))
 
 
 @triton.jit
 def _matrix_grad_kernel(
-    Grad, X, Out, starts, counts, INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr
-):
-    # A program takes a whole strip of one expert, because a single tile has too few steps to hide its loads behind.
-    row, expert = tl.program_id(0) * ROWS, tl.program_id(1)
-    start, count = tl.load(starts + expert), tl.load(counts + expert)
+    grads, inputs, matrix_grads, expert_starts, expert_counts,
+    INPUT_WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """A program computes ROWS whole rows of one expert's gradient. One tile has too few steps to hide its loads."""
+    matrix_row = tl.program_id(0) * ROWS
+    expert = tl.program_id(1)
+    start = tl.load(expert_starts + expert)
+    count = tl.load(expert_counts + expert)
     start = tl.where(count > 0, start, -STEP)  # an idle expert takes one step, on the zeros outside the tensors
     steps = tl.maximum(tl.cdiv(count, STEP), 1)
-    for column in tl.range(0, INNER, COLUMNS, flatten=True):
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for column in tl.range(0, INPUT_WIDTH, COLUMNS, flatten=True):
+        product = tl.zeros([ROWS, COLUMNS], tl.float32)
         for step in range(steps):
-            total = tl.dot(Grad.load([start + step * STEP, row]).T, X.load([start + step * STEP, column]), total)
-        Out.store([expert, row, column], total.to(Out.dtype).reshape(1, ROWS, COLUMNS))
+            row = start + step * STEP
+            product = tl.dot(grads.load([row, matrix_row]).T, inputs.load([row, column]), product)
+        matrix_grads.store([expert, matrix_row, column], product.to(matrix_grads.dtype).reshape(1, ROWS, COLUMNS))
 
 
-def _sort(chosen: Tensor, weights: Tensor, experts: int) -> list[Tensor]:
-    """Where the slots go. A slot whose expert is E, as one on another rank is, lands past the rows in use."""
-    slots, device = chosen.numel(), chosen.device
-    rows = (slots + min(slots, experts) * (ROWS - 1) + ROWS - 1) // ROWS * ROWS
-    expert, order = chosen.flatten().short().sort(stable=True)
-    bounds = torch.searchsorted(expert, torch.arange(experts + 1, dtype=torch.short, device=device), out_int32=True)
-    counts = bounds.diff()
-    starts = F.pad((counts + -counts % ROWS).cumsum(0, dtype=torch.int32), (1, 0))
-    row = torch.arange(slots, device=device) + (starts - bounds)[expert.int()]
-    row_of = torch.empty_like(order).scatter_(0, order, row)
-    tiles = torch.arange(0, rows, ROWS, dtype=torch.int32, device=device)
-    expert_of = torch.searchsorted(starts[1:], tiles, right=True, out_int32=True)
-    return [
-        row_of.view_as(chosen),
-        weights.new_zeros(rows).scatter_(0, row_of, weights.flatten()),
-        expert_of,
-        starts,
-        counts,
-    ]
+class RowLayout(NamedTuple):
+    """Which slot lies in which row."""
+
+    row_of_slot: Tensor  # [tokens, choices]
+    row_weights: Tensor  # [rows]: the routing weight of each row's slot, and 0 for padding
+    expert_of_tile: Tensor  # [rows / TILE_ROWS]
+    expert_starts: Tensor  # [experts + 1]: each expert's first row, and then the number of rows in use
+    expert_counts: Tensor  # [experts]: each expert's rows without the padding
 
 
-class _Rows:
-    """The operations on sorted rows, given the tensors of `_sort`."""
+def _sort_slots(chosen: Tensor, routing_weights: Tensor, experts: int) -> RowLayout:
+    """A slot whose expert has the number `experts`, as one on another rank has, lands past the rows in use."""
+    device = chosen.device
+    slots = chosen.numel()
+    most_padding = min(slots, experts) * (TILE_ROWS - 1)  # the true amount is known only on the GPU
+    rows = ceil_div(slots + most_padding, TILE_ROWS) * TILE_ROWS
 
-    def __init__(self, order: list[Tensor], limit: float, x: Tensor) -> None:
-        self.tile = SMALL_TILE if card_for(x) == 8 else TILE
-        self.columns, self.step = self.tile["COLUMNS"], self.tile["STEP"]
-        self.row_of, self.weights, self.expert_of, self.starts, self.counts = order
-        self.limit, self.used = limit or float("inf"), self.starts[-1:]
-        self.rows = len(self.weights)
-        self.experts = len(self.counts)
-        self.tokens, self.choices = self.row_of.shape
+    slot_experts, slot_order = chosen.flatten().short().sort(stable=True)
+    expert_numbers = torch.arange(experts + 1, dtype=torch.short, device=device)
+    unpadded_starts = torch.searchsorted(slot_experts, expert_numbers, out_int32=True)
+    expert_counts = unpadded_starts.diff()
+    padded_counts = expert_counts + -expert_counts % TILE_ROWS
+    expert_starts = F.pad(padded_counts.cumsum(0, dtype=torch.int32), (1, 0))
 
-    def spread(self, x: Tensor) -> Tensor:
-        """[T, D] to [R, D]."""
-        out, sizes = x.new_empty(self.rows, x.shape[1]), (self.experts, self.choices, x.shape[1], SPAN)
-        grid = self.experts + self.tokens, -(-x.shape[1] // SPAN)
-        launch(_spread_kernel, grid, x.contiguous(), out, self.row_of, self.starts, self.counts, *sizes)
-        return out
+    padding_before_expert = expert_starts - unpadded_starts
+    sorted_rows = torch.arange(slots, device=device) + padding_before_expert[slot_experts.int()]
+    row_of_slot = torch.empty_like(slot_order).scatter_(0, slot_order, sorted_rows)
+    tile_starts = torch.arange(0, rows, TILE_ROWS, dtype=torch.int32, device=device)
+    return RowLayout(
+        row_of_slot=row_of_slot.view_as(chosen),
+        row_weights=routing_weights.new_zeros(rows).scatter_(0, row_of_slot, routing_weights.flatten()),
+        expert_of_tile=torch.searchsorted(expert_starts[1:], tile_starts, right=True, out_int32=True),
+        expert_starts=expert_starts,
+        expert_counts=expert_counts,
+    )
+
+
+class _SortedRows:
+    """The kernels above, as operations on the rows of one layout."""
+
+    def __init__(self, layout: RowLayout, limit: float, generation: int) -> None:
+        self.layout = layout
+        self.limit = limit or math.inf
+        self.tile = AMPERE_TILE if generation == AMPERE else HOPPER_TILE
+        self.used_rows = layout.expert_starts[-1:]
+        self.rows = len(layout.row_weights)
+        self.experts = len(layout.expert_counts)
+        self.tokens, self.choices = layout.row_of_slot.shape
+
+    def spread(self, inputs: Tensor) -> Tensor:
+        """From [tokens, width] to [rows, width]."""
+        layout = self.layout
+        width = inputs.shape[1]
+        rows = inputs.new_empty(self.rows, width)
+        launch(
+            _spread_kernel, (self.experts + self.tokens, ceil_div(width, COPY_COLUMNS)),
+            inputs.contiguous(), rows, layout.row_of_slot, layout.expert_starts, layout.expert_counts, self.experts,
+            CHOICES=self.choices, WIDTH=width, BLOCK_COLUMNS=COPY_COLUMNS,
+        )  # fmt: skip
+        return rows
 
     def collect(self, rows: Tensor) -> Tensor:
-        """[R, D] to [T, D], summed in fp32."""
-        out, width = rows.new_empty(self.tokens, rows.shape[1]), rows.shape[1]
-        grid = self.tokens, -(-width // SPAN)
-        launch(_collect_kernel, grid, rows, out, self.row_of, self.used, self.choices, width, SPAN)
-        return out
-
-    def _product(
-        self, job: str, x: Tensor, matrix: Tiled, across: int, *results: Tiled, weight_grads: Any = None
-    ) -> None:
-        programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-        tensors = Tiled(x, [ROWS, self.step]), matrix, self.expert_of, self.used, *(*results, None, None, None)[:4]
+        """From [rows, width] to [tokens, width], summed in fp32."""
+        width = rows.shape[1]
+        outputs = rows.new_empty(self.tokens, width)
         launch(
-            _product_kernel,
-            (programs,),
-            *tensors,
-            self.weights,
-            weight_grads,
-            self.limit,
-            job,
-            x.shape[1],
-            across,
-            **self.tile,
+            _collect_kernel, (self.tokens, ceil_div(width, COPY_COLUMNS)),
+            rows, outputs, self.layout.row_of_slot, self.used_rows,
+            CHOICES=self.choices, WIDTH=width, BLOCK_COLUMNS=COPY_COLUMNS,
+        )  # fmt: skip
+        return outputs
+
+    def up(self, inputs: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+        """The gates beside the ups, [rows, 2 * inner], and the weighted activations, [rows, inner]."""
+        inner = gate_up.shape[1] // 2
+        half_tile = self.tile.columns // 2
+        projected = inputs.new_empty(self.rows, 2 * inner)
+        activations = inputs.new_empty(self.rows, inner)
+        gates, ups = projected.chunk(2, dim=1)
+        block = [TILE_ROWS, half_tile]
+        self._multiply(
+            "up",
+            inputs,
+            matrices=Tiled(gate_up.view(-1, inner, inputs.shape[1]), [2, half_tile, self.tile.step]),
+            tiles_across=ceil_div(inner, half_tile),
+            outputs=Tiled(activations, block),
+            gates=Tiled(gates, block),
+            ups=Tiled(ups, block),
         )
+        return projected, activations
 
-    def up(self, x: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        """Gate and up [R, 2 I], and the weighted activation [R, I]."""
-        width, half = gate_up.shape[1] // 2, self.columns // 2
-        inner, activation = x.new_empty(self.rows, 2 * width), x.new_empty(self.rows, width)
-        results = (Tiled(tensor, [ROWS, half]) for tensor in (activation, *inner.chunk(2, dim=1)))
-        self._product(
-            "up", x, Tiled(gate_up.view(-1, width, x.shape[1]), [2, half, self.step]), -(-width // half), *results
+    def down(self, activations: Tensor, down: Tensor) -> Tensor:
+        """The experts' outputs, [rows, width]."""
+        matrices = Tiled(down, [1, self.tile.columns, self.tile.step])
+        return self._plain_product("down", activations, matrices, width=down.shape[1])
+
+    def down_backward(self, grad: Tensor, down: Tensor, projected: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `projected`, which `up` returned, and of the routing weights, [tokens, choices]."""
+        tiles_across = ceil_div(down.shape[2], self.tile.columns)
+        projected_grad = torch.empty_like(projected)
+        weight_grads_by_tile = self.layout.row_weights.new_zeros(self.rows, tiles_across)
+        gates, ups = projected.chunk(2, dim=1)
+        gate_grads, up_grads = projected_grad.chunk(2, dim=1)
+        block = [TILE_ROWS, self.tile.columns // 4]
+        self._multiply(
+            "down backward",
+            grad,
+            matrices=Tiled(down, [1, self.tile.step, self.tile.columns]),
+            tiles_across=tiles_across,
+            outputs=Tiled(gate_grads, block),
+            gates=Tiled(gates, block),
+            ups=Tiled(ups, block),
+            up_grads=Tiled(up_grads, block),
+            row_weight_grads=weight_grads_by_tile,
         )
-        return inner, activation
+        return projected_grad, weight_grads_by_tile.sum(1)[self.layout.row_of_slot]
 
-    def down_backward(self, grad: Tensor, down: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `inner`, and of the routing weights [T, K]."""
-        inner_grad, across = torch.empty_like(inner), -(-down.shape[2] // self.columns)
-        (gate_grad, up_grad), shares = inner_grad.chunk(2, dim=1), self.weights.new_zeros(self.rows, across)
-        results = (Tiled(tensor, [ROWS, self.columns // 4]) for tensor in (gate_grad, *inner.chunk(2, dim=1), up_grad))
-        self._product(
-            "down backward", grad, Tiled(down, [1, self.step, self.columns]), across, *results, weight_grads=shares
-        )
-        return inner_grad, shares.sum(1)[self.row_of]
+    def up_backward(self, projected_grad: Tensor, gate_up: Tensor) -> Tensor:
+        """The gradient of the inputs of `up`, [rows, width]."""
+        matrices = Tiled(gate_up, [1, self.tile.step, self.tile.columns])
+        return self._plain_product("up backward", projected_grad, matrices, width=gate_up.shape[2])
 
-    def to_tokens(self, job: str, x: Tensor, matrix: Tensor) -> Tensor:
-        """The `down` or the `up backward` product, collected to [T, D]."""
-        width, block = (
-            (matrix.shape[1], [1, self.columns, self.step])
-            if job == "down"
-            else (matrix.shape[2], [1, self.step, self.columns])
-        )
-        out = x.new_empty(self.rows, width)
-        self._product(job, x, Tiled(matrix, block), -(-width // self.columns), Tiled(out, [ROWS, self.columns]))
-        return self.collect(out)
+    def matrix_grad(self, grad: Tensor, inputs: Tensor) -> Tensor:
+        """For each expert, its rows of `grad`, transposed, times its rows of `inputs`."""
+        columns, step = self.tile
+        matrix_grads = inputs.new_empty(self.experts, grad.shape[1], inputs.shape[1])
+        launch(
+            _matrix_grad_kernel, (ceil_div(grad.shape[1], TILE_ROWS), self.experts),
+            Tiled(grad, [step, TILE_ROWS]), Tiled(inputs, [step, columns]),
+            Tiled(matrix_grads, [1, TILE_ROWS, columns]), self.layout.expert_starts, self.layout.expert_counts,
+            INPUT_WIDTH=inputs.shape[1], **self.tile.launch_options(),
+        )  # fmt: skip
+        return matrix_grads
 
-    def matrix_grad(self, grad: Tensor, x: Tensor) -> Tensor:
-        """For each expert, its rows of `grad`, transposed, times its rows of `x`."""
-        out = x.new_empty(self.experts, grad.shape[1], x.shape[1])
-        tiled = Tiled(grad, [self.step, ROWS]), Tiled(x, [self.step, self.columns]), Tiled(out, [1, ROWS, self.columns])
-        grid = -(-grad.shape[1] // ROWS), self.experts
-        launch(_matrix_grad_kernel, grid, *tiled, self.starts, self.counts, x.shape[1], **self.tile)
-        return out
+    def _plain_product(self, job: str, inputs: Tensor, matrices: Tiled, width: int) -> Tensor:
+        outputs = inputs.new_empty(self.rows, width)
+        tiles_across = ceil_div(width, self.tile.columns)
+        self._multiply(job, inputs, matrices, tiles_across, Tiled(outputs, [TILE_ROWS, self.tile.columns]))
+        return outputs
+
+    def _multiply(
+        self,
+        job: str,
+        inputs: Tensor,
+        matrices: Tiled,
+        tiles_across: int,
+        outputs: Tiled,
+        gates: Tiled | None = None,
+        ups: Tiled | None = None,
+        up_grads: Tiled | None = None,
+        row_weight_grads: Tensor | None = None,
+    ) -> None:
+        programs = INTERPRETER_PROGRAMS
+        if inputs.is_cuda:
+            programs = torch.cuda.get_device_properties(inputs.device).multi_processor_count
+        launch(
+            _expert_product_kernel, (programs,),
+            Tiled(inputs, [TILE_ROWS, self.tile.step]), matrices, self.layout.expert_of_tile, self.used_rows,
+            outputs, gates, ups, up_grads, self.layout.row_weights, row_weight_grads, self.limit,
+            JOB=job, DEPTH=inputs.shape[1], TILES_ACROSS=tiles_across, **self.tile.launch_options(),
+        )  # fmt: skip
 
 
-@opaque
-def _forward(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float) -> list[Tensor]:
-    rows = _Rows(order := _sort(chosen, weights, down.shape[0]), limit, x)
-    inner, activation = rows.up(x := rows.spread(x), gate_up)
-    return [rows.to_tokens("down", activation, down), *order, inner, activation, x]
+@as_custom_op
+def _experts_forward(
+    inputs: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor, limit: float
+) -> list[Tensor]:
+    """The output, and then what the backward pass may need. An operator can return only a flat list."""
+    layout = _sort_slots(chosen, routing_weights, experts=down.shape[0])
+    rows = _SortedRows(layout, limit, gpu_generation(inputs))
+    input_rows = rows.spread(inputs)
+    projected, activations = rows.up(input_rows, gate_up)
+    output = rows.collect(rows.down(activations, down))
+    return [output, projected, input_rows, activations, *layout]
 
 
-@opaque
-def _backward(grad: Tensor, saved: list[Tensor], limit: float) -> list[Tensor]:
-    """Takes tensors off `saved` as it goes, and makes the smaller matrix gradient last. Both lower the peak."""
-    gate_up, down, rows = saved[0], saved[1], _Rows(saved[2:7], limit, grad)
-    inner_grad, weights_grad = rows.down_backward(grad := rows.spread(grad), down, saved.pop(7))
-    grads = [rows.to_tokens("up backward", inner_grad, gate_up), weights_grad]
-    if len(saved) > 7:
-        grads.append(rows.matrix_grad(inner_grad, saved.pop()))
-        del inner_grad
-        grads.append(rows.matrix_grad(grad, saved.pop()))
-    return grads
+@as_custom_op
+def _experts_backward(
+    grad: Tensor, gate_up: Tensor, down: Tensor, layout: list[Tensor], kept: list[Tensor], limit: float
+) -> list[Tensor]:
+    """The gradients of the inputs and the routing weights, and if the experts learn, of their two matrices.
+
+    `kept` holds `projected`, and if the experts learn, `input_rows` and `activations`. Each is taken off the list as it
+    is used, so that it is freed, and the smaller matrix gradient is made last. Both lower the peak of memory.
+    """
+    experts_learn = len(kept) > 1
+    rows = _SortedRows(RowLayout(*layout), limit, gpu_generation(grad))
+    grad_rows = rows.spread(grad)
+    projected_grad, routing_weights_grad = rows.down_backward(grad_rows, down, projected=kept.pop(0))
+    inputs_grad = rows.collect(rows.up_backward(projected_grad, gate_up))
+    if not experts_learn:
+        return [inputs_grad, routing_weights_grad]
+    gate_up_grad = rows.matrix_grad(projected_grad, inputs=kept.pop(0))
+    del projected_grad
+    down_grad = rows.matrix_grad(grad_rows, inputs=kept.pop(0))
+    return [inputs_grad, routing_weights_grad, gate_up_grad, down_grad]
+
+
+LAYOUT_TENSORS = len(RowLayout._fields)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, limit: float
+        ctx: Any, inputs: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, limit: float
     ) -> Tensor:
-        out, *kept = _forward(x, chosen, weights, gate_up, down, limit)
-        ctx.save_for_backward(gate_up, down, *(kept if gate_up.requires_grad or down.requires_grad else kept[:-2]))
+        results = _experts_forward(inputs, chosen, routing_weights, gate_up, down, limit)
+        output, projected, input_rows, activations, *layout = results
+        kept = [projected]
+        if gate_up.requires_grad or down.requires_grad:
+            kept += [input_rows, activations]
+        ctx.save_for_backward(gate_up, down, *layout, *kept)
         ctx.limit = limit
-        return out
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        saved = list(ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate_up, down, *saved = ctx.saved_tensors
+        layout = saved[:LAYOUT_TENSORS]
+        kept = saved[LAYOUT_TENSORS:]
+        # From here on only `kept` refers to the large tensors, so that `_experts_backward` can free them.
+        del saved
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()
-        grads = _backward(grad, saved, ctx.limit)
-        return *grads, *[None] * (6 - len(grads))
+        inputs_grad, routing_weights_grad, *matrix_grads = _experts_backward(
+            grad, gate_up, down, layout, kept, ctx.limit
+        )
+        gate_up_grad, down_grad = matrix_grads or (None, None)
+        return inputs_grad, routing_weights_grad, gate_up_grad, down_grad, None, None
 
 
-@rehearsed
-def sorted_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float) -> Tensor:
-    """For each token of [T, D], the sum over its `chosen` experts, by `weights`. Both of those are [T, K]."""
-    return _Experts.apply(x, weights.float(), gate_up.contiguous(), down.contiguous(), chosen.contiguous(), limit)
+@try_backward_first
+def sorted_experts(
+    inputs: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor, limit: float
+) -> Tensor:
+    """For each token of [tokens, width], the weighted sum of its chosen experts' outputs.
+
+    Args:
+        chosen: [tokens, choices], as is `routing_weights`.
+        gate_up: [experts, 2 * inner, width].
+        down: [experts, width, inner].
+        limit: Clamps the activated gate from above, and the up projection from both sides. 0 means no clamp.
+    """
+    return _Experts.apply(
+        inputs, routing_weights.float(), gate_up.contiguous(), down.contiguous(), chosen.contiguous(), limit
+    )

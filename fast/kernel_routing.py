@@ -1,116 +1,161 @@
 # mypy: allow-untyped-defs
-"""The router and the experts on a few tokens, as in decoding, where time goes into launches and reading weights.
+"""Step-3.5's router and routed experts on a few tokens, as in decoding, in Triton. There is no backward pass.
 
-These are twins of the forward passes in `step3p5_experts`, and have no backward pass.
+Here the time goes into launches and into reading weights, so each token simply reads the matrices of its own experts.
+A slot is one choice of one token. An expert's number may be EXPERTS, which stands for one on another rank and adds 0.
+
+WIDTH is the model's hidden size, and INNER an expert's.
 """
+
+import math
 
 import torch
 from torch import Tensor
 
-from .kernel_launch import launch, opaque, tl, triton
+from .kernel_launch import as_custom_op, launch, tl, triton
 
-FEW = 8  # beyond this many tokens, those that share an expert should share the reading of it
-UP = {"ROWS": 2, "SPAN": 2048, "num_warps": 4}
-DOWN = {"ROWS": 1, "SPAN": 256, "num_warps": 4}
-
-
-@triton.jit
-def _score_kernel(x, router, logits, D: tl.constexpr, SPAN: tl.constexpr):
-    expert, token, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
-    row = tl.load(router + expert * D + columns, columns < D, 0).to(tl.float32)
-    logit = tl.sum(row * tl.load(x + token * D + columns, columns < D, 0).to(tl.float32))
-    tl.store(logits + token * tl.num_programs(0) + expert, logit)
+MAX_FEW_TOKENS = 8  # with more, the tokens that share an expert should share the reading of it
+UP_TILE = {"BLOCK_ROWS": 2, "BLOCK_COLUMNS": 2048, "num_warps": 4}
+DOWN_TILE = {"BLOCK_ROWS": 1, "BLOCK_COLUMNS": 256, "num_warps": 4}
 
 
 @triton.jit
-def _choose_kernel(logits, bias, chosen, weights, factor, E: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr):
-    token, experts = tl.program_id(0), tl.arange(0, SPAN)
-    scores = tl.sigmoid(tl.load(logits + token * E + experts, experts < E, 0))
-    ranking = scores + tl.load(bias + experts, experts < E, -float("inf"))
-    ranking = tl.where(ranking == ranking, ranking, 0)  # so that even a NaN leaves K valid choices
-    place = tl.full([SPAN], K, tl.int32)
-    for choice in tl.static_range(K):
-        place = tl.where(experts == tl.argmax(tl.where(place < K, -float("inf"), ranking), 0), choice, place)
-    total = tl.sum(tl.where(place < K, scores, 0)) + 1e-20
-    tl.store(chosen + token * K + place, experts, place < K)
-    tl.store(weights + token * K + place, scores / total * factor, place < K)
+def _logits_kernel(inputs, router_weight, logits, WIDTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    """A program computes one token's logit for one expert."""
+    expert = tl.program_id(0)
+    token = tl.program_id(1)
+    columns = tl.arange(0, BLOCK_COLUMNS)
+    weights = tl.load(router_weight + expert * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    values = tl.load(inputs + token * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    tl.store(logits + token * tl.num_programs(0) + expert, tl.sum(weights * values))
+
+
+@as_custom_op
+def few_token_logits(inputs: Tensor, router_weight: Tensor) -> Tensor:
+    """The router's logits, [tokens, experts], in fp32."""
+    tokens = inputs.shape[0]
+    experts = router_weight.shape[0]
+    width = int(inputs.shape[1])  # `torch.compile` may pass a symbolic size
+    logits = inputs.new_empty(tokens, experts, dtype=torch.float32)
+    launch(
+        _logits_kernel, (experts, tokens), inputs.contiguous(), router_weight.contiguous(), logits,
+        WIDTH=width, BLOCK_COLUMNS=triton.next_power_of_2(width),
+    )  # fmt: skip
+    return logits
+
+
+@triton.jit
+def _choose_kernel(
+    logits, bias, chosen, routing_weights, scaling_factor,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
+):  # fmt: skip
+    """A program chooses one token's experts. The bias sways the choice, but not the weights."""
+    token = tl.program_id(0)
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    scores = tl.sigmoid(tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, 0))
+    biased = scores + tl.load(bias + experts, experts < EXPERTS, -float("inf"))
+    biased = tl.where(biased == biased, biased, 0)  # NaN becomes 0, so that the choices are valid in any case
+
+    ranks = tl.full([BLOCK_EXPERTS], CHOICES, tl.int32)  # CHOICES stands for not chosen
+    for rank in tl.static_range(CHOICES):
+        best_left = tl.argmax(tl.where(ranks < CHOICES, -float("inf"), biased), 0)
+        ranks = tl.where(experts == best_left, rank, ranks)
+    is_chosen = ranks < CHOICES
+    total = tl.sum(tl.where(is_chosen, scores, 0)) + 1e-20
+    tl.store(chosen + token * CHOICES + ranks, experts, is_chosen)
+    tl.store(routing_weights + token * CHOICES + ranks, scores / total * scaling_factor, is_chosen)
+
+
+@as_custom_op
+def choose_experts(logits: Tensor, bias: Tensor, choices: int, scaling_factor: float) -> tuple[Tensor, Tensor]:
+    """The chosen experts, and their sigmoid scores normalised to sum to `scaling_factor`. It takes many tokens too."""
+    tokens = logits.shape[0]
+    experts = int(logits.shape[1])
+    chosen = logits.new_empty(tokens, choices, dtype=torch.long)
+    routing_weights = logits.new_empty(tokens, choices)
+    launch(
+        _choose_kernel, (tokens,), logits, bias, chosen, routing_weights, scaling_factor,
+        EXPERTS=experts, CHOICES=choices, BLOCK_EXPERTS=triton.next_power_of_2(experts), num_warps=1,
+    )  # fmt: skip
+    return chosen, routing_weights
 
 
 @triton.jit
 def _up_kernel(
-    x, gate_up, chosen, weights, out, limit,
-    E: tl.constexpr, K: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    inputs, gate_up, chosen, routing_weights, activations, limit,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    slot, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """A program computes BLOCK_ROWS values of one slot's clamped GLU, times the slot's routing weight."""
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    slot = tl.program_id(1)
+    token = slot // CHOICES
     expert = tl.load(chosen + slot).to(tl.int64)
-    matrix = gate_up + (expert * 2 * WIDTH + rows[:, None]) * D
-    gates, ups = tl.zeros([ROWS, SPAN], tl.float32), tl.zeros([ROWS, SPAN], tl.float32)
-    for start in tl.static_range(0, D, SPAN):
-        columns = start + tl.arange(0, SPAN)
-        inputs = tl.load(x + slot // K * D + columns, columns < D, 0).to(tl.float32)
-        inside = (columns < D) & (expert < E)
-        gates += tl.load(matrix + columns, inside, 0).to(tl.float32) * inputs
-        ups += tl.load(matrix + WIDTH * D + columns, inside, 0).to(tl.float32) * inputs
-    gate, up = tl.sum(gates, 1), tl.sum(ups, 1)
+    gate_rows = gate_up + (expert * 2 * INNER + rows[:, None]) * WIDTH
+    up_rows = gate_rows + INNER * WIDTH
+
+    gate_products = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    up_products = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    for start in tl.static_range(0, WIDTH, BLOCK_COLUMNS):
+        columns = start + tl.arange(0, BLOCK_COLUMNS)
+        values = tl.load(inputs + token * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+        in_bounds = (columns < WIDTH) & (expert < EXPERTS)
+        gate_products += tl.load(gate_rows + columns, in_bounds, 0).to(tl.float32) * values
+        up_products += tl.load(up_rows + columns, in_bounds, 0).to(tl.float32) * values
+    gate = tl.sum(gate_products, 1)
+    up = tl.sum(up_products, 1)
     activation = tl.minimum(gate * tl.sigmoid(gate), limit) * tl.clamp(up, -limit, limit)
-    tl.store(out + slot * WIDTH + rows, activation * tl.load(weights + slot))
+    tl.store(activations + slot * INNER + rows, activation * tl.load(routing_weights + slot))
 
 
 @triton.jit
 def _down_kernel(
-    activations, down, chosen, out, E: tl.constexpr, K: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
-    CHOICES: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    activations, down, chosen, outputs,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    choices = tl.arange(0, CHOICES)[:, None]
-    experts = tl.load(chosen + token * K + choices, choices < K, E).to(tl.int64)
-    totals = tl.zeros([ROWS, CHOICES, SPAN], tl.float32)
-    for start in tl.static_range(0, WIDTH, SPAN):
-        columns = start + tl.arange(0, SPAN)
-        inside = (columns < WIDTH) & (experts < E)
-        inputs = tl.load(activations + (token * K + choices) * WIDTH + columns, inside, 0).to(tl.float32)
-        totals += (
-            tl.load(down + (experts * D + rows[:, None, None]) * WIDTH + columns, inside, 0).to(tl.float32) * inputs
-        )
-    tl.store(out + token * D + rows, tl.sum(tl.sum(totals, 2), 1))
+    """A program computes BLOCK_ROWS values of one token's output, summed over all of its experts."""
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    token = tl.program_id(1)
+    choices = tl.arange(0, BLOCK_CHOICES)[:, None]
+    experts = tl.load(chosen + token * CHOICES + choices, choices < CHOICES, EXPERTS).to(tl.int64)
+
+    products = tl.zeros([BLOCK_ROWS, BLOCK_CHOICES, BLOCK_COLUMNS], tl.float32)
+    for start in tl.static_range(0, INNER, BLOCK_COLUMNS):
+        columns = start + tl.arange(0, BLOCK_COLUMNS)
+        in_bounds = (columns < INNER) & (experts < EXPERTS)
+        values = tl.load(activations + (token * CHOICES + choices) * INNER + columns, in_bounds, 0).to(tl.float32)
+        weights = tl.load(down + (experts * WIDTH + rows[:, None, None]) * INNER + columns, in_bounds, 0)
+        products += weights.to(tl.float32) * values
+    tl.store(outputs + token * WIDTH + rows, tl.sum(tl.sum(products, 2), 1))
 
 
-@opaque
-def choose(logits: Tensor, bias: Tensor, choices: int, factor: float) -> tuple[Tensor, Tensor]:
-    """The chosen experts and their weights, for sigmoid scores that are normalised. This one takes many tokens too."""
-    tokens, experts = logits.shape[0], int(logits.shape[1])
-    chosen, weights = logits.new_empty(tokens, choices, dtype=torch.long), logits.new_empty(tokens, choices)
-    sizes = experts, choices, triton.next_power_of_2(experts)
-    launch(_choose_kernel, (tokens,), logits, bias, chosen, weights, factor, *sizes, num_warps=1)
-    return chosen, weights
+@as_custom_op
+def few_token_experts(
+    inputs: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor, limit: float
+) -> Tensor:
+    """For each token of [tokens, width], the weighted sum of its chosen experts' outputs.
 
-
-@opaque
-def score_few(x: Tensor, router: Tensor) -> Tensor:
-    """The router's logits in fp32."""
-    logits, width = x.new_empty(x.shape[0], router.shape[0], dtype=torch.float32), int(x.shape[1])
+    Args:
+        chosen: [tokens, choices], as is `routing_weights`.
+        gate_up: [experts, 2 * inner, width]. Both widths must be multiples of 8.
+        down: [experts, width, inner].
+        limit: Clamps the activated gate from above, and the up projection from both sides. 0 means no clamp.
+    """
+    tokens, choices = chosen.shape
+    experts, width, inner = down.shape
+    inputs = inputs.contiguous()
+    chosen = chosen.contiguous()
+    activations = inputs.new_empty(tokens * choices, inner)
+    outputs = torch.empty_like(inputs)
+    sizes = {"EXPERTS": experts, "CHOICES": choices, "WIDTH": width, "INNER": inner}
     launch(
-        _score_kernel,
-        logits.shape[::-1],
-        x.contiguous(),
-        router.contiguous(),
-        logits,
-        width,
-        triton.next_power_of_2(width),
-    )
-    return logits
-
-
-@opaque
-def few_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float) -> Tensor:
-    """As `kernel_experts.sorted_experts`. Both widths must be multiples of 8."""
-    (tokens, choices), (experts, width, inner) = chosen.shape, down.shape
-    x, chosen, weights, gate_up, down = (tensor.contiguous() for tensor in (x, chosen, weights, gate_up, down))
-    activations = x.new_empty(tokens * choices, inner)
-    out = torch.empty_like(x)
-    sizes = (experts, choices, width, inner)
-    grid = inner // UP["ROWS"], tokens * choices
-    launch(_up_kernel, grid, x, gate_up, chosen, weights, activations, limit or float("inf"), *sizes, **UP)
-    grid = width // DOWN["ROWS"], tokens
-    launch(_down_kernel, grid, activations, down, chosen, out, *sizes, triton.next_power_of_2(int(choices)), **DOWN)
-    return out
+        _up_kernel, (inner // UP_TILE["BLOCK_ROWS"], tokens * choices),
+        inputs, gate_up.contiguous(), chosen, routing_weights.contiguous(), activations, limit or math.inf,
+        **sizes, **UP_TILE,
+    )  # fmt: skip
+    launch(
+        _down_kernel, (width // DOWN_TILE["BLOCK_ROWS"], tokens), activations, down.contiguous(), chosen, outputs,
+        BLOCK_CHOICES=triton.next_power_of_2(int(choices)), **sizes, **DOWN_TILE,
+    )  # fmt: skip
+    return outputs

@@ -1,4 +1,11 @@
-"""The replacement for a whole decoder layer of Llama's form. It keeps its class's name, by which loaders know it."""
+"""The replacement for a whole decoder layer of Llama's form, which install.py swaps in after those of its children.
+
+    hidden_states = hidden_states + self_attn(input_layernorm(hidden_states))
+    hidden_states = hidden_states + mlp(post_attention_layernorm(hidden_states))
+
+When one token is decoded in a CUDA graph, the norms and the additions cost more to launch than to compute. This layer
+moves them into the kernels of the matrix products beside them. Any other call runs the original `forward`.
+"""
 
 import copy
 from typing import Any, Self
@@ -8,12 +15,14 @@ from torch import Tensor, nn
 
 from .attention import FastAttention
 from .kernel_decode import project, project_gated
+from .linears import can_bypass, can_project
 from .modules import FastMLP, FastRMSNorm
-from .replacement import NARROW, Replacement, is_bare, reads_weights, tried
-from .switch import stepping_aside
+from .replacement import PROBE_WIDTH, Probe, Replacement, output_or_none
+from .switch import retry_without_kernels
 
-WIDEST = 4096  # in a wider layer the small kernels cost less than each program's own norm does
-PARTS = {
+# Every program of a fused product computes the norm again. In a wider layer that costs more than a separate kernel.
+MAX_WIDTH = 4096
+CHILD_CLASSES = {
     "input_layernorm": FastRMSNorm,
     "self_attn": FastAttention,
     "post_attention_layernorm": FastRMSNorm,
@@ -22,46 +31,80 @@ PARTS = {
 
 
 class FastLayer(Replacement):
-    """For one token in a graph, the norms and the residual additions move into the products beside them."""
+    """A decoder layer whose four children have all been replaced."""
 
-    keeps_name = True
+    keeps_class_name = True  # loaders know a decoder layer by its name
+
+    input_layernorm: FastRMSNorm
+    self_attn: FastAttention
+    post_attention_layernorm: FastRMSNorm
+    mlp: FastMLP
 
     @staticmethod
-    def suits(module: Any) -> bool:
-        parts = module._modules
-        return parts.keys() == PARTS.keys() and all(isinstance(parts[name], kind) for name, kind in PARTS.items())
+    def suits(module: nn.Module) -> bool:
+        children = module._modules
+        if children.keys() != CHILD_CLASSES.keys():
+            return False
+        return all(isinstance(children[name], child_class) for name, child_class in CHILD_CLASSES.items())
 
     @classmethod
-    def proven(cls, module: nn.Module) -> Self | None:
-        """Its parts are proven already. With any other functions in their place, it must be these two lines."""
+    def try_to_replace(cls, module: nn.Module) -> Self | None:
+        """The children are proven already, so only the way in which the layer joins them is left to check."""
+        return cls.wrap(module, {}) if _has_llamas_form(module) else None
 
-        def attend(hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
-            return hidden_states.roll(1, -1) * all(kwargs[name] is given[name] for name in given), None
-
-        given = {name: object() for name in ("attention_mask", "position_embeddings", "cache")}
-        vars(probe := copy.copy(module)).update(
-            zip(PARTS, (torch.sin, attend, torch.cos, torch.tanh), strict=True), training=False
-        )
-        with torch.device("cpu"):
-            x = torch.logspace(-3, 5, 4 * NARROW, dtype=torch.float32).view(1, 4, NARROW)
-        middle = x + x.sin().roll(1, -1)
-        got = tried(lambda x, **kwargs: (probe.forward(x, **kwargs),), x, given)
-        return cls.wrap(module, {}) if isinstance(got, Tensor) and got.equal(middle + middle.cos().tanh()) else None
-
-    @stepping_aside
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not (len(args) == 1 and self._takes_over(x := args[0], kwargs)):
+    @retry_without_kernels
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or not self._can_fuse(args[0], kwargs):
             return super().forward(*args, **kwargs)
-        attention, mlp = self.self_attn, self.mlp
-        made = project(x, *(y.weight for y in attention.linears().values()), norm=self.input_layernorm.spec)
-        (x,) = project(attention.step(made, kwargs), attention.o_proj.weight, added=x)
-        (kind, limit), norm = mlp.gating, self.post_attention_layernorm.spec
-        inner = project_gated(x, mlp.gate_proj.weight, mlp.up_proj.weight, kind, limit, norm)
-        return project(inner, mlp.down_proj.weight, added=x)[0]
+        hidden_states = args[0]
 
-    def _takes_over(self: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
-        if x.numel() > WIDEST or not (reads_weights(x) and self.suits(self) and self.self_attn.can_step(x, kwargs)):
+        attention = self.self_attn
+        weights = [linear.weight for linear in attention.input_projections().values()]
+        projected = project(hidden_states, *weights, norm=self.input_layernorm.as_kernel_argument())
+        attended = attention.decode_step(projected, kwargs)
+        (hidden_states,) = project(attended, attention.o_proj.weight, residual=hidden_states)
+
+        mlp = self.mlp
+        activation, limit = mlp.gating
+        norm = self.post_attention_layernorm.as_kernel_argument()
+        gated = project_gated(hidden_states, mlp.gate_proj.weight, mlp.up_proj.weight, activation, limit, norm)
+        (hidden_states,) = project(gated, mlp.down_proj.weight, residual=hidden_states)
+        return hidden_states
+
+    def _can_fuse(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
+        if hidden_states.numel() > MAX_WIDTH or not can_project(hidden_states):
             return False
-        attention, mlp = self.self_attn, self.mlp
-        linears = *attention.linears().values(), attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
-        return reads_weights(x, *linears) and all(is_bare(part, x) for part in self.children())
+        if not self.suits(self):  # a child may have been swapped or wrapped since the model was built
+            return False
+        attention = self.self_attn
+        if not attention.can_decode_step(hidden_states, kwargs):
+            return False
+        mlp = self.mlp
+        linears = [*attention.input_projections().values(), attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        if not can_project(hidden_states, *linears):
+            return False
+        return all(can_bypass(child, hidden_states) for child in self.children())
+
+
+def _has_llamas_form(layer: nn.Module) -> bool:
+    """Put simple functions in place of the children, and see whether the layer computes exactly Llama's two lines."""
+    markers = {name: object() for name in ("attention_mask", "position_embeddings", "cache")}
+
+    def fake_attention(hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+        if any(kwargs[name] is not marker for name, marker in markers.items()):
+            raise ValueError("The layer does not pass its arguments on to attention.")
+        return hidden_states.roll(1, -1), None
+
+    stand_in = copy.copy(layer)
+    stand_in.training = False
+    # Written into `__dict__`, these hide the children without changing `_modules`, which the copy shares.
+    stand_in.__dict__["input_layernorm"] = torch.sin
+    stand_in.__dict__["self_attn"] = fake_attention
+    stand_in.__dict__["post_attention_layernorm"] = torch.cos
+    stand_in.__dict__["mlp"] = torch.tanh
+
+    inputs = torch.logspace(-3, 5, 4 * PROBE_WIDTH, dtype=torch.float32, device="cpu").view(1, 4, PROBE_WIDTH)
+    after_attention = inputs + inputs.sin().roll(1, -1)
+    expected = after_attention + after_attention.cos().tanh()
+    actual = output_or_none(stand_in.forward, Probe(inputs, markers))
+    return isinstance(actual, Tensor) and actual.equal(expected)

@@ -1,4 +1,8 @@
-"""Attention over segments by the fastest kernel that takes them."""
+"""A lazy mask that attends with the fastest kernel that applies. sdpa.py and chunks.py create it.
+
+A `LazyMask` keeps the rule of a mask in place of a tensor. For a long call it cuts the tokens into segments: runs that
+see themselves causally, and a number of keys before them. The base class makes one SDPA call for each segment.
+"""
 
 from contextlib import suppress
 from itertools import accumulate
@@ -8,35 +12,59 @@ import torch
 from torch import Tensor
 
 from ..base_masks import LazyMask, Segments, attend_by_segment
-from .switch import flash_applies, on_hopper, stepping_aside
+from .switch import flash_applies, hopper_kernels_apply, retry_without_kernels
 
-with suppress(ImportError):  # then `on_hopper` is never true
-    from .kernel_segments import attend_in_tiles, tiles_apply, tiles_of
+with suppress(ImportError):  # without Triton, `hopper_kernels_apply` is never true
+    from .kernel_segments import attend_in_tiles, plan_tiles, tiles_apply
 
 
 def attend_by_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, **options: Any) -> Tensor:
-    """`attend_by_segment` in one call of PyTorch's own variable-length kernel."""
-    if sum(segments.key_lengths) != len(key) or segments.key_starts != [0, *accumulate(segments.key_lengths)][:-1]:
-        key, value = (x.index_select(0, segments.seen_keys) for x in (key, value))
-    bounds = [segments.varlen[f"{name}_{side}"] for name in ("cu_seq_lens", "max_length") for side in "qk"]
-    window = {"window_size_left": segments.window - 1, "window_size_right": 0} if segments.window else {}
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, *bounds, options["dropout"], True, False, scale=options["scaling"], **window
-    )[0]
+    """`attend_by_segment` in one call of PyTorch's own FlashAttention kernel for variable lengths."""
+    *packed_starts, packed_length = accumulate(segments.key_lengths, initial=0)
+    keys_lie_end_to_end = packed_length == len(key) and packed_starts == segments.key_starts
+    if not keys_lie_end_to_end:
+        key = key.index_select(0, segments.seen_keys)
+        value = value.index_select(0, segments.seen_keys)
+    window = {}
+    if segments.window:
+        window = {"window_size_left": segments.window - 1, "window_size_right": 0}
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        cum_seq_q=segments.varlen["cu_seq_lens_q"],
+        cum_seq_k=segments.varlen["cu_seq_lens_k"],
+        max_q=segments.varlen["max_length_q"],
+        max_k=segments.varlen["max_length_k"],
+        dropout_p=options["dropout"],
+        is_causal=True,
+        return_debug_mask=False,
+        scale=options["scaling"],
+        **window,
+    )
+    return output
 
 
 class FastMask(LazyMask):
-    """Our Triton kernels on Hopper, and PyTorch's variable-length kernel from Ampere on."""
+    """Uses our Triton kernels on Hopper, and PyTorch's kernel for variable lengths from Ampere on."""
 
-    @stepping_aside
-    def attend_in_place(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor | None:
-        if not (on_hopper(q) and tiles_apply(q, k)):
+    @retry_without_kernels
+    def attend_in_place(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+    ) -> Tensor | None:
+        """Attention on [tokens, heads, head size] with the padding left where it is, or None if no kernel can."""
+        if not (hopper_kernels_apply(query) and tiles_apply(query, key)):
             return None
-        if (entry := ("tiles", id(segments))) not in self.plans:
-            self.plans[entry] = tiles_of(segments)
-        return None if self.plans[entry] is None else attend_in_tiles(q, k, v, self.plans[entry], scale)
+        plan_key = "tiles", id(segments)  # all layers that share this mask share the plan
+        if plan_key not in self.plans:
+            self.plans[plan_key] = plan_tiles(segments)
+        tiles = self.plans[plan_key]
+        if tiles is None:
+            return None
+        return attend_in_tiles(query, key, value, tiles, scale)
 
     @staticmethod
     def attend_to_real(query: Tensor, key: Tensor, value: Tensor, segments: Segments, **options: Any) -> Tensor:
+        """Attention on [tokens, heads, head size], from which the padding has been taken out."""
         attend = attend_by_varlen if flash_applies(query) else attend_by_segment
         return attend(query, key, value, segments, **options)

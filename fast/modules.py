@@ -1,7 +1,11 @@
-"""Replacements for norms, activations and gated MLPs."""
+"""Replacements for norms, activations and gated MLPs.
 
-from collections.abc import Iterable
-from typing import Any
+A replacement is a subclass of a module's own class that runs Triton kernels where they apply, and the original
+`forward` elsewhere. install.py swaps it in if it `suits` the module, and if its `plain_forward`, under one of its
+`candidate_settings`, reproduces the module's output on its `probes`.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,110 +13,165 @@ from torch import Tensor, nn
 
 from .kernel_decode import Norm, project_gated
 from .kernel_rows import gelu, glu, layer_norm, rms_norm
-from .replacement import Replacement, apply_linears, reads_weights, stream, takes
-from .switch import WIDE, stepping_aside
+from .linears import apply_linears, can_project, kernels_take
+from .replacement import Probe, Replacement, random_hidden_states
+from .switch import MIN_LAYER_NORM_WIDTH, retry_without_kernels
+
+WEIGHTLESS_PROBE_WIDTH = 64  # a norm without a weight takes any width
 
 
-def _alone(args: tuple, kwargs: dict[str, Any]) -> bool:
-    return len(args) == 1 and not kwargs and takes(args[0])
+def _kernels_take_call(args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether the call has one tensor and nothing else, as in the proof, and the kernels take that tensor."""
+    return len(args) == 1 and not kwargs and kernels_take(args[0])
 
 
 class FastRMSNorm(Replacement):
-    norm: Norm
+    """An RMS norm without a weight, or times `weight` as in Llama, or times `1 + weight` as in Gemma."""
 
-    @property
-    def spec(self) -> Norm:
-        """For a kernel that does this norm's work too."""
-        return self.norm._replace(weight=getattr(self, "weight", None))
+    norm_eps: float
+    weight_offset: float
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
-        weights = [(name, x.ndim) for name, x in module.named_parameters()]
-        return "Norm" in type(module).__name__ and weights in ([], [("weight", 1)]) and not module._modules
+        if "Norm" not in type(module).__name__ or module._modules:
+            return False
+        axes_by_name = {name: weight.ndim for name, weight in module.named_parameters()}
+        return axes_by_name in ({}, {"weight": 1})
 
     @staticmethod
-    def settings(module: nn.Module) -> Iterable[dict[str, Any]]:
+    def candidate_settings(module: nn.Module) -> list[dict[str, object]]:
         eps = getattr(module, "eps", getattr(module, "variance_epsilon", None))
-        return [{"norm": Norm(None, eps, offset)} for offset in (0.0, 1.0) if isinstance(eps, float)]
+        if not isinstance(eps, float):
+            return []
+        return [{"norm_eps": eps, "weight_offset": offset} for offset in (0.0, 1.0)]
 
     @staticmethod
-    def probes(module: nn.Module) -> list[tuple[Tensor, dict[str, Any]]]:
-        return [(stream(sum(map(len, module.parameters())) or 64), {})]
+    def probes(module: nn.Module) -> list[Probe]:
+        weight = module._parameters.get("weight")
+        width = WEIGHTLESS_PROBE_WIDTH if weight is None else len(weight)
+        return [Probe(random_hidden_states(width), {})]
 
-    def on_twins(self, x: Tensor, **kwargs: Any) -> Tensor:
-        gain = next((weight + self.norm.offset for weight in self.parameters()), None)
-        return F.rms_norm(x, x.shape[-1:], gain, self.norm.eps)
+    def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        weight = self._parameters.get("weight")
+        gain = None if weight is None else weight + self.weight_offset
+        return F.rms_norm(hidden_states, hidden_states.shape[-1:], gain, self.norm_eps)
 
-    @stepping_aside
+    def as_kernel_argument(self) -> Norm:
+        """This norm, for a kernel that applies it along with other work."""
+        return Norm(getattr(self, "weight", None), self.norm_eps, self.weight_offset)
+
+    @retry_without_kernels
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if _alone(args, kwargs):
-            (x,), weight = args, getattr(self, "weight", None)
-            fits = weight is None or (weight.dtype, weight.shape) == (x.dtype, x.shape[-1:])
-            if fits and not hasattr(weight, "placements"):
-                return rms_norm(x, weight, self.norm.eps or 0.0, self.norm.offset)
-        return super().forward(*args, **kwargs)
+        if not _kernels_take_call(args, kwargs):
+            return super().forward(*args, **kwargs)
+        hidden_states = args[0]
+        weight = getattr(self, "weight", None)
+        if weight is not None:
+            is_sharded = hasattr(weight, "placements")
+            if is_sharded or not _matches_last_axis(weight, hidden_states):
+                return super().forward(hidden_states)
+        return rms_norm(hidden_states, weight, self.norm_eps, self.weight_offset)
+
+
+def _matches_last_axis(weight: Tensor, hidden_states: Tensor) -> bool:
+    return weight.dtype == hidden_states.dtype and weight.shape == hidden_states.shape[-1:]
 
 
 class FastLayerNorm(Replacement):
+    """A wide `nn.LayerNorm`. The kernel has no backward pass."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
     @staticmethod
     def suits(module: nn.Module) -> bool:
-        return isinstance(module, nn.LayerNorm) and module.normalized_shape[0] >= WIDE and module.bias is not None
+        if not isinstance(module, nn.LayerNorm):
+            return False
+        return module.normalized_shape[0] >= MIN_LAYER_NORM_WIDTH and module.bias is not None
 
     @staticmethod
-    def probes(module: nn.LayerNorm) -> list[tuple[Tensor, dict[str, Any]]]:
-        return [(stream(len(module.weight)), {})]
+    def probes(module: nn.Module) -> list[Probe]:
+        return [Probe(random_hidden_states(len(module.get_parameter("weight"))), {})]
 
-    def on_twins(self: Any, x: Tensor, **kwargs: Any) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+    def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        return F.layer_norm(hidden_states, hidden_states.shape[-1:], self.weight, self.bias, self.eps)
 
-    @stepping_aside
-    def forward(self: Any, input: Tensor) -> Tensor:
-        weights = self.weight, self.bias
-        usual = all(type(x) is nn.Parameter and (x.dtype, x.shape) == (input.dtype, input.shape[-1:]) for x in weights)
-        if takes(input) and usual and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")):
-            return layer_norm(input, *weights, self.eps)
-        return super().forward(input)
+    @retry_without_kernels
+    def forward(self, input: Tensor) -> Tensor:
+        if not kernels_take(input) or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+            return super().forward(input)
+        for weight in (self.weight, self.bias):
+            if type(weight) is not nn.Parameter or not _matches_last_axis(weight, input):
+                return super().forward(input)
+        return layer_norm(input, self.weight, self.bias, self.eps)
 
 
 class FastGelu(Replacement):
+    """The exact form of GELU. The kernel has no backward pass."""
+
     @staticmethod
     def suits(module: nn.Module) -> bool:
         return type(module).__name__ == "GELUActivation"
 
-    def on_twins(self, x: Tensor, **kwargs: Any) -> Tensor:
-        return F.gelu(x)
+    def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        return F.gelu(hidden_states)
 
-    @stepping_aside
+    @retry_without_kernels
     def forward(self, input: Tensor) -> Tensor:
-        return gelu(input) if takes(input) and not input.requires_grad else super().forward(input)
+        if kernels_take(input) and not input.requires_grad:
+            return gelu(input)
+        return super().forward(input)
+
+
+class Gating(NamedTuple):
+    """How a gated MLP joins its two projections."""
+
+    activation: str  # "silu", or "gelu" for the tanh form of GELU
+    limit: float  # Step-3.5 clamps both factors to this. 0 means no clamp
 
 
 class FastMLP(Replacement):
-    gating: tuple[str, float]  # the activation, and the clamp
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+
+    gate_proj: nn.Linear
+    up_proj: nn.Linear
+    down_proj: nn.Linear
+    gating: Gating
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
         return module._modules.keys() - {"act_fn"} == {"gate_proj", "up_proj", "down_proj"}
 
     @staticmethod
-    def settings(module: nn.Module) -> Iterable[dict[str, Any]]:
-        return [{"gating": (kind, float(getattr(module, "limit", 0) or 0))} for kind in ("silu", "gelu")]
+    def candidate_settings(module: nn.Module) -> list[dict[str, object]]:
+        limit = float(getattr(module, "limit", None) or 0)
+        return [{"gating": Gating(activation, limit)} for activation in ("silu", "gelu")]
 
-    def on_twins(self: Any, x: Tensor, **kwargs: Any) -> Tensor:
-        (kind, limit), gate, up = self.gating, self.gate_proj(x), self.up_proj(x)
-        gate = F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh")
-        return self.down_proj(gate.clamp(max=limit) * up.clamp(-limit, limit) if limit else gate * up)
+    def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        activation, limit = self.gating
+        gate = self.gate_proj(hidden_states)
+        up = self.up_proj(hidden_states)
+        gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+        if limit:
+            gate = gate.clamp(max=limit)
+            up = up.clamp(-limit, limit)
+        return self.down_proj(gate * up)
 
-    @stepping_aside
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not _alone(args, kwargs):
+    @retry_without_kernels
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not _kernels_take_call(args, kwargs):
             return super().forward(*args, **kwargs)
-        if reads_weights(args[0], self.gate_proj, self.up_proj):
-            inner = project_gated(args[0], self.gate_proj.weight, self.up_proj.weight, *self.gating)
+        hidden_states = args[0]
+        activation, limit = self.gating
+        if can_project(hidden_states, self.gate_proj, self.up_proj):
+            gated = project_gated(hidden_states, self.gate_proj.weight, self.up_proj.weight, activation, limit)
         else:
-            gate, up = apply_linears(args[0], self.gate_proj, self.up_proj)
-            inner = glu(gate, up, *self.gating)
-        return apply_linears(inner, self.down_proj)[0]
+            gate, up = apply_linears(hidden_states, self.gate_proj, self.up_proj)
+            gated = glu(gate, up, activation, limit)
+        (output,) = apply_linears(gated, self.down_proj)
+        return output
 
 
+# The first of these that suits a module is the one that is tried.
 REPLACEMENTS = (FastLayerNorm, FastGelu, FastRMSNorm, FastMLP)

@@ -1,12 +1,14 @@
 """An attention backend that is Transformers' `sdpa`, but builds no tokens-by-tokens mask for a long prompt on a GPU.
 
-With a mask, SDPA scores every pair of tokens, however narrow the sliding window.
+Given a mask, SDPA scores every pair of tokens, however narrow the sliding window. So this backend's mask function
+returns a `LazyMask` where it can: the rule itself, which kernels follow without scoring what it hides. install.py moves
+a model to this backend with `prefer_backend`.
 """
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,94 +18,160 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ..base_masks import SHORT, LazyMask
 from .masks import FastMask
-from .switch import BACKEND, FAMILIES, fast_paths_on, flash_applies
+from .switch import FAMILIES, SDPA_BACKEND, fast_paths_on, flash_applies
 
-SCORES = 2**28  # how many a block of `_InBlocks` holds
-UNPLANNED = 2048  # cuDNN plans each new length for 40 ms, which so few keys do not repay
-_choosing = threading.Lock()
+MAX_FUSED_HEAD_SIZE = 256  # PyTorch's fast attention kernels take no wider heads
+SCORES_PER_BLOCK = 2**28  # about how many scores `_BlockwiseAttention` holds at once
+MIN_BLOCK_TOKENS = 16
+MAX_BLOCK_TOKENS = 512
+MAX_KEYS_WITHOUT_CUDNN = 2048  # cuDNN takes 40 ms to plan each new length, which so few keys do not repay
+
+_cudnn_setting_lock = threading.Lock()
 
 
 def kernels_apply(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether there are kernels that skip what a mask would hide."""
-    half = dtype != torch.float32 or torch.is_autocast_enabled("cuda")
-    return torch.device(device).type == "cuda" and half and fast_paths_on()
+    is_half_precision = dtype != torch.float32 or torch.is_autocast_enabled("cuda")
+    return torch.device(device).type == "cuda" and is_half_precision and fast_paths_on()
 
 
-def _is_step(inputs: dict[str, Any]) -> bool:
-    """Whether the plain causal rule is asked for, over a cache of fixed size that has dropped nothing."""
-    if inputs.get("allow_is_causal_skip", True) or inputs.get("mask_function") is not causal_mask_function:
+def _create_mask(**arguments: Any) -> Tensor | LazyMask | None:
+    """The backend's mask function. It takes the arguments of Transformers' `sdpa_mask`."""
+    tokens = arguments["q_length"]
+    past = arguments["q_offset"]
+    is_real = arguments["attention_mask"]  # [rows, keys], false for padding, or None
+    if _is_static_decoding_step(arguments):  # this takes 3 kernels, where the stock function takes 14
+        is_written = torch.arange(is_real.shape[1], device=is_real.device) <= past
+        return (is_real & is_written)[:, None, None]
+    if not _can_be_lazy(arguments):
+        return sdpa_mask(**arguments)
+
+    if is_real is not None and is_real.all():
+        is_real = None
+    window = arguments.get("local_size")
+    fits_in_window = not window or tokens < window
+    if is_real is None and past == 0 and fits_in_window:
+        return None  # SDPA's own `is_causal` does
+    position_ids = torch.empty(arguments["batch_size"], tokens, device=arguments["device"])  # only the shape is read
+    return FastMask(
+        chunk=None, position_ids=position_ids, attention_mask=is_real, past=int(past), packed=False, window=window
+    )
+
+
+def _is_static_decoding_step(arguments: dict[str, Any]) -> bool:
+    """Whether one token asks for the plain causal rule, over a cache of fixed size that has dropped nothing."""
+    is_real = arguments["attention_mask"]
+    if arguments["q_length"] != 1 or is_real is None or arguments.get("allow_is_causal_skip", True):
         return False
-    whole = isinstance(inputs["kv_offset"], int) and not inputs["kv_offset"]
-    return whole and inputs["attention_mask"].shape[1] == inputs["kv_length"] and fast_paths_on()
+    if arguments.get("mask_function") is not causal_mask_function:
+        return False
+    first_key = arguments["kv_offset"]
+    has_every_key = isinstance(first_key, int) and first_key == 0
+    return has_every_key and is_real.shape[1] == arguments["kv_length"] and fast_paths_on()
 
 
-def _mask(**inputs: Any) -> Tensor | LazyMask | None:
-    rows, tokens, past, real = (inputs[name] for name in ("batch_size", "q_length", "q_offset", "attention_mask"))
-    if tokens == 1 and real is not None and _is_step(inputs):  # in 3 kernels, where stock takes 14
-        return (real & (torch.arange(real.shape[1], device=real.device) <= past))[:, None, None]
+def _can_be_lazy(arguments: dict[str, Any]) -> bool:
     # Transformers allows the skip only if nothing, such as packing or a picture's block, is laid over the plain rule.
-    plain = inputs.get("allow_is_causal_skip", False) and not torch.compiler.is_compiling() and tokens > SHORT
-    if not (plain and kernels_apply(inputs["device"], inputs["dtype"])) or (
-        real is not None and real.shape[1] != past + tokens
-    ):
-        return sdpa_mask(**inputs)
-    if real is not None and (real.int().diff(prepend=real[:, :1] * 0) == 1).sum(1).max() > 1:
-        return sdpa_mask(**inputs)  # stock's window counts the padding between two runs of tokens
-    window, real = inputs.get("local_size"), None if real is None or real.all() else real
-    if real is None and past == 0 and tokens < (window or tokens + 1):
-        return None
-    return FastMask(None, torch.empty(rows, tokens, device=inputs["device"]), real, int(past), False, window)
+    if not arguments.get("allow_is_causal_skip", False) or torch.compiler.is_compiling():
+        return False
+    if arguments["q_length"] <= SHORT or not kernels_apply(arguments["device"], arguments["dtype"]):
+        return False
+    is_real = arguments["attention_mask"]
+    if is_real is None:
+        return True
+    if is_real.shape[1] != arguments["q_offset"] + arguments["q_length"]:
+        return False
+    # The stock sliding window counts the padding between two runs of tokens, and a lazy mask does not.
+    starts_a_run = is_real.int().diff(prepend=is_real[:, :1] * 0) == 1
+    return bool(starts_a_run.sum(1).max() <= 1)
 
 
-def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each block of tokens: its queries [rows * groups, heads * tokens, size], and their weights in fp32."""
-    rows, heads, tokens, size = query.shape
-    step = max(16, min(512, SCORES // (rows * heads * tokens)))
-    hidden = torch.ones(step, step, dtype=torch.bool, device=query.device).triu(1)
-    for start in range(0, tokens, step):
-        count, end = min(step, tokens - start), min(start + step, tokens)
-        block, seen = query[:, :, start:end].reshape(len(key), -1, size), key[:, :end].mT
-        scores = block @ seen if query.dtype == torch.float32 else torch.bmm(block, seen, torch.float32)
-        scores.view(-1, count, end)[..., start:].masked_fill_(hidden[:count, :count], -torch.inf)
-        yield slice(start, end), block, scores.softmax(-1)
+class _Block(NamedTuple):
+    """Some consecutive tokens. The query heads that share a key head are stacked along the tokens."""
+
+    tokens: slice
+    queries: Tensor  # [rows * key heads, group size * tokens, head size]
+    weights: Tensor  # [rows * key heads, group size * tokens, keys up to the last token], in fp32
 
 
-class _InBlocks(torch.autograd.Function):
-    """Causal attention as plain products, for heads too wide for the fused kernels: Gemma 4's global ones.
+def _blocks(query: Tensor, key: Tensor) -> Iterator[_Block]:
+    rows, heads, tokens, head_size = query.shape
+    block_tokens = max(MIN_BLOCK_TOKENS, min(MAX_BLOCK_TOKENS, SCORES_PER_BLOCK // (rows * heads * tokens)))
+    is_future = torch.ones(block_tokens, block_tokens, dtype=torch.bool, device=query.device).triu(1)
+    for start in range(0, tokens, block_tokens):
+        end = min(start + block_tokens, tokens)
+        length = end - start
+        queries = query[:, :, start:end].reshape(len(key), -1, head_size)
+        keys = key[:, :end].mT
+        scores = queries @ keys if query.dtype == torch.float32 else torch.bmm(queries, keys, torch.float32)
+        scores.view(-1, length, end)[..., start:].masked_fill_(is_future[:length, :length], -torch.inf)
+        yield _Block(slice(start, end), queries, scores.softmax(-1))
 
-    The query is scaled already. Keys and values are [rows * groups, tokens, size].
+
+class _BlockwiseAttention(torch.autograd.Function):
+    """Causal attention as plain products, for heads too wide for the fused kernels, such as Gemma 4's global ones.
+
+    The query is [rows, heads, tokens, head size], and is scaled already. Keys and values are [rows * key heads, tokens,
+    head size]. The backward pass computes each block's weights again, so that only one block's are held at a time.
     """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        out = torch.empty_like(query)
-        for span, _, weights in _blocks(query, key):
-            out[:, :, span] = (weights.to(value.dtype) @ value[:, : span.stop]).view_as(query[:, :, span])
-        return out
+        output = torch.empty_like(query)
+        for tokens, _, weights in _blocks(query, key):
+            values = value[:, : tokens.stop]
+            output[:, :, tokens] = (weights.to(value.dtype) @ values).view_as(query[:, :, tokens])
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = ctx.saved_tensors
-        d_query, (d_key, d_value) = torch.empty_like(query), key.new_zeros(2, *key.shape, dtype=torch.float32)
-        for span, block, weights in _blocks(query, key):
-            incoming, weights = grad[:, :, span].reshape(block.shape), weights.to(value.dtype)
-            d_scores = torch._softmax_backward_data(incoming @ value[:, : span.stop].mT, weights, -1, weights.dtype)
-            d_query[:, :, span] = (d_scores @ key[:, : span.stop]).view_as(query[:, :, span])
-            d_key[:, : span.stop] += d_scores.mT @ block
-            d_value[:, : span.stop] += weights.mT @ incoming
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
+        query_grad = torch.empty_like(query)
+        key_grad, value_grad = key.new_zeros(2, *key.shape, dtype=torch.float32)
+        for tokens, queries, weights in _blocks(query, key):
+            seen = slice(0, tokens.stop)
+            block_grad = output_grad[:, :, tokens].reshape(queries.shape)
+            weights = weights.to(value.dtype)
+            scores_grad = torch._softmax_backward_data(block_grad @ value[:, seen].mT, weights, -1, weights.dtype)
+            query_grad[:, :, tokens] = (scores_grad @ key[:, seen]).view_as(query[:, :, tokens])
+            key_grad[:, seen] += scores_grad.mT @ queries
+            value_grad[:, seen] += weights.mT @ block_grad
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
+
+
+def _needs_blocks(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    _, _, tokens, head_size = query.shape
+    if head_size <= MAX_FUSED_HEAD_SIZE or tokens <= SHORT or key.shape != value.shape:
+        return False
+    return not torch.compiler.is_compiling() and kernels_apply(query.device, query.dtype)
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    if scaling != 1:
+        query = query * scaling
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
+    with torch.autocast(query.device.type, enabled=False):
+        return _BlockwiseAttention.apply(query, key.flatten(0, 1), value.flatten(0, 1)).transpose(1, 2)
+
+
+def _is_faster_without_cudnn(query: Tensor, key: Tensor) -> bool:
+    is_short_prompt = query.shape[2] > 1 and key.shape[2] <= MAX_KEYS_WITHOUT_CUDNN
+    if not is_short_prompt or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return flash_applies(query)
 
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    with _choosing:  # the setting is the whole process's
-        was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    with _cudnn_setting_lock:  # the setting belongs to the whole process
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
         try:
             yield
         finally:
-            torch.backends.cuda.enable_cudnn_sdp(was_on)
+            torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def attend_without_mask(
@@ -114,30 +182,27 @@ def attend_without_mask(
     attention_mask: Tensor | LazyMask | None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The backend, with the arguments of Transformers' attention interface."""
-    scaling, dropout = kwargs.get("scaling") or query.shape[-1] ** -0.5, kwargs.get("dropout", 0.0)
+    """The backend's attention function, with the arguments of Transformers' attention interface."""
+    scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    dropout = kwargs.get("dropout", 0.0)
     if isinstance(attention_mask, LazyMask):
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
         return attention_mask.attend(
             sdpa_attention_forward, module, query, key, value, scaling=scaling, dropout=dropout
         )
-    wide = attention_mask is None and query.shape[-1] > 256 and query.shape[2] > SHORT and key.shape == value.shape
-    simple = wide and module.is_causal and not (dropout or torch.compiler.is_compiling())
-    if simple and kernels_apply(query.device, query.dtype):
-        query, key = (query if scaling == 1 else query * scaling).to(value.dtype), key.to(value.dtype)
-        with torch.autocast(query.device.type, enabled=False):
-            return _InBlocks.apply(query, key.flatten(0, 1), value.flatten(0, 1)).transpose(1, 2), None
-    brief = query.shape[2] > 1 and key.shape[2] <= UNPLANNED and not torch.is_grad_enabled()
-    with _without_cudnn() if brief and not torch.compiler.is_compiling() and flash_applies(query) else nullcontext():
+    if attention_mask is None and not dropout and _needs_blocks(query, key, value) and module.is_causal:
+        return _attend_in_blocks(query, key, value, scaling), None
+    with _without_cudnn() if _is_faster_without_cudnn(query, key) else nullcontext():
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
 def prefer_backend(config: PreTrainedConfig) -> None:
-    """Move a text stack that got `sdpa` by default to this backend, if its family is known to suit it."""
-    suits = config.model_type in FAMILIES and not getattr(config, "num_kv_shared_layers", 0)
-    if suits and config._attn_implementation == "sdpa":
-        config._attn_implementation_internal = BACKEND
+    """Move a text model that got `sdpa` by default to this backend, if its family is known to suit it."""
+    layers_share_keys = bool(getattr(config, "num_kv_shared_layers", 0))
+    if config.model_type in FAMILIES and not layers_share_keys and config._attn_implementation == "sdpa":
+        config._attn_implementation_internal = SDPA_BACKEND
 
 
-AttentionInterface.register(BACKEND, attend_without_mask)
-AttentionMaskInterface.register(BACKEND, _mask)
+AttentionInterface.register(SDPA_BACKEND, attend_without_mask)
+AttentionMaskInterface.register(SDPA_BACKEND, _create_mask)

@@ -1,10 +1,14 @@
-"""Where the fast paths apply. Setting the environment variable OBLIVION_PLAIN turns them all off."""
+"""Where the fast paths apply: on which cards, in which dtypes, and until which failure.
+
+A fast path is a quicker way to compute what a piece of plain PyTorch does. Each one asks a function of this file before
+it runs. Setting the environment variable OBLIVION_PLAIN turns them all off.
+"""
 
 import os
 import zlib
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,63 +18,97 @@ try:
 except ImportError:
     triton = None
 
-# Transformers keeps attention backends in one registry, so each checkpoint's copy of this code needs its own name.
-BACKEND = f"oblivion_sdpa_{zlib.crc32(__name__.encode()):x}"
-# Those that can take it, since they hand their masks to attention unread.
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+# The name of the attention backend in sdpa.py. Transformers keeps all backends in one registry, and each loaded
+# checkpoint has its own copy of this code, so each copy needs its own name.
+SDPA_BACKEND = f"oblivion_sdpa_{zlib.crc32(__name__.encode()):x}"
+# The model types that can use that backend, because they hand their masks to attention without reading them.
 FAMILIES = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_omni_moe_text"),
-    *("gemma3_text", "gemma4_text", "muse_glimmer_text", "muse_spark_text", "step3p5"),
+    "gemma3_text",
+    "gemma4_text",
+    "llama",
+    "mistral",
+    "mixtral",
+    "muse_glimmer_text",
+    "muse_spark_text",
+    "qwen2",
+    "qwen3",
+    "qwen3_5_text",
+    "qwen3_moe",
+    "qwen3_omni_moe_text",
+    "step3p5",
 )
-WIDE = 1024  # narrower layer norms gain nothing from a kernel
-_GENERATIONS: dict[int, int] = {}
-HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # not in the builds for Windows
+MIN_LAYER_NORM_WIDTH = 1024  # narrower layer norms gain nothing from a kernel
+HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # PyTorch's builds for Windows lack it
+
+# Major compute capabilities. Ada shares Ampere's.
+AMPERE = 8
+HOPPER = 9
+
+_capability_by_device: dict[int, int] = {}
+
+
+class KernelError(RuntimeError):
+    """A Triton kernel did not compile or launch. After the first such error, no kernel is tried again."""
+
+    has_occurred = False
 
 
 @torch.compiler.assume_constant_result
 def fast_paths_on() -> bool:
-    """Whether the user lets fast paths step in."""
+    """Whether the user allows fast paths."""
     return os.environ.get("OBLIVION_PLAIN", "") in ("", "0")
 
 
 @torch.compiler.assume_constant_result
-def _generation(index: int) -> int:
-    if index not in _GENERATIONS:
-        _GENERATIONS[index] = 0 if torch.version.hip else torch.cuda.get_device_capability(index)[0]
-    return _GENERATIONS[index]
+def _major_capability(device_index: int) -> int:
+    if torch.version.hip:  # AMD's cards report a capability too
+        return 0
+    if device_index not in _capability_by_device:
+        major, _ = torch.cuda.get_device_capability(device_index)
+        _capability_by_device[device_index] = major
+    return _capability_by_device[device_index]
 
 
-def card_for(x: Tensor) -> int:
-    """The major compute capability of the NVIDIA card on which `x` lies in half precision, and else 0."""
-    half = x.is_cuda and x.dtype in (torch.bfloat16, torch.float16)
-    return _generation(x.device.index) if half and fast_paths_on() else 0
+def gpu_generation(tensor: Tensor) -> int:
+    """The major compute capability of the NVIDIA card that holds `tensor`, or 0 if no kernel may take the tensor."""
+    if tensor.is_cuda and tensor.dtype in (torch.bfloat16, torch.float16) and fast_paths_on():
+        return _major_capability(tensor.device.index)
+    return 0
 
 
-def may_run_triton() -> bool:
-    """Whether this machine could run a kernel: on a card, or in Triton's interpreter."""
+def machine_runs_triton() -> bool:
+    """Whether this machine could run a kernel at all: on a card, or in Triton's interpreter."""
     return triton is not None and (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET") == "1")
 
 
-def runs_triton(x: Tensor) -> bool:
-    """Whether our Triton kernels take `x`: on Ampere, Ada or Hopper, until one of them has failed."""
-    return triton is not None and card_for(x) in (8, 9) and not KernelError.seen
+def triton_applies(tensor: Tensor) -> bool:
+    """Whether our Triton kernels take `tensor`: on Ampere, Ada or Hopper, until one of them has failed."""
+    return triton is not None and gpu_generation(tensor) in (AMPERE, HOPPER) and not KernelError.has_occurred
 
 
-def on_hopper(x: Tensor) -> bool:
-    """Whether they may take it with Hopper's large tiles."""
-    return runs_triton(x) and card_for(x) == 9
+def hopper_kernels_apply(tensor: Tensor) -> bool:
+    """Whether the kernels that need Hopper's large tiles take `tensor`."""
+    return triton_applies(tensor) and gpu_generation(tensor) == HOPPER
 
 
-class KernelError(RuntimeError):
-    """A kernel did not compile or launch."""
+def flash_applies(query: Tensor) -> bool:
+    """Whether PyTorch's own FlashAttention kernel for variable lengths takes this query."""
+    head_size = query.shape[-1]
+    head_fits = head_size % 8 == 0 and head_size <= 256
+    return gpu_generation(query) >= AMPERE and head_fits and HAS_FLASH and torch.backends.cuda.flash_sdp_enabled()
 
-    seen = False
 
+def retry_without_kernels(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Decorate a function that chooses between kernels and plain PyTorch, so that it survives a kernel's failure.
 
-def stepping_aside(function: Callable) -> Callable:
-    """For a function that chooses between kernels and the plain path. Asked again after a failure, it goes plainly."""
+    The function is simply called again. By then `triton_applies` is false, so it takes its plain path.
+    """
 
     @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
         try:
             return function(*args, **kwargs)
         except KernelError:
@@ -79,7 +117,4 @@ def stepping_aside(function: Callable) -> Callable:
     return call
 
 
-def flash_applies(query: Tensor) -> bool:
-    """Whether PyTorch's own variable-length attention takes this query."""
-    fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return card_for(query) >= 8 and fits and HAS_FLASH and torch.backends.cuda.flash_sdp_enabled()
+WIDE = MIN_LAYER_NORM_WIDTH  # RENAMED

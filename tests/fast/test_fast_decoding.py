@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graph_batch, graph_cache, graph_lookup, graphs, sdpa
+from oblivion.fast import graph_batch, graph_cache, graph_capture, graph_lookup, graphs, sdpa
 from oblivion.fast.switch import KernelError
 from oblivion.modeling_step3p5 import Drafter
 
@@ -27,10 +28,11 @@ from oblivion.fast import (
     kernel_attend,
     kernel_decode,
     kernel_delta,
+    kernel_delta_step,
     kernel_rows,
     layer,
+    linears,
     modules,
-    replacement,
 )
 
 GPU = torch.cuda.is_available()
@@ -43,9 +45,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "er
 
 @pytest.fixture
 def captures(monkeypatch):
-    seen, capture = [], graphs.capture if GPU else lambda step, *where: step
-    monkeypatch.setattr(graphs, "capture", lambda *args: seen.append(1) or capture(*args))
-    monkeypatch.setattr(graphs, "on_one_gpu", lambda model: True)
+    seen, capture = [], graph_capture.capture if GPU else lambda step, *where: step
+    monkeypatch.setattr(graph_capture, "capture", lambda *args: seen.append(1) or capture(*args))
+    monkeypatch.setattr(graph_capture, "is_on_one_gpu", lambda model: True)
     return seen
 
 
@@ -122,7 +124,7 @@ def test_drafts_are_checked_in_graphs_and_change_nothing(name, slots, captures, 
     stock = tiny.stock(tiny.llama()).to(DEVICE)
     ways = [{"prompt_lookup_num_tokens": 5}, {"assistant_model": assistant}, {"assistant_model": stock}]
     for drafting in ways + [{"use_mtp": True}] * (name == "step3p5"):
-        captures.clear(), graphs._kept.clear()
+        captures.clear(), graphs.kept_workspaces.clear()
         drafts_and_plain(model, ids, **drafting)
         assert len(captures) >= 1 + ("assistant_model" in drafting)
 
@@ -150,8 +152,8 @@ def test_lookup_takes_turns_with_plain_decoding(name, ending, captures, monkeypa
         return said, output, model(output.sequences[:, -1:], cache=output.cache).logits
 
     wanted, want, after = run(disable_compile=True)
-    account = graph_lookup.Account
-    monkeypatch.setattr(graph_lookup, "Account", lambda *args: loops.append(1) or account(*args))
+    account = graph_lookup.DraftCredit
+    monkeypatch.setattr(graph_lookup, "DraftCredit", lambda *args: loops.append(1) or account(*args))
     said, got, following = run(prompt_lookup_num_tokens=3)
     assert len(loops) > 2
     assert (said, got.sequences.tolist()) == (wanted, want.sequences.tolist())
@@ -194,16 +196,21 @@ def flagship():
 def kernels(monkeypatch):
     """The names of the kernels that ran. They run in fp32 too."""
     ran = set()
-    monkeypatch.setattr(kernel_decode, "PRODUCT", [8, 2048, 1, 4])  # fewer programs to interpret
-    monkeypatch.setattr(kernel_decode, "GATED", [8, 512, 1, 2])
-    monkeypatch.setattr(kernel_decode, "FUSED", {name: [8, 16, *x[2:]] for name, x in kernel_decode.FUSED.items()})
+    for name, tile in kernel_decode.TILES.items():  # fewer programs to interpret, and several blocks in a fused one
+        columns = 16 if name.startswith(("normed", "residual")) else tile.columns
+        monkeypatch.setitem(kernel_decode.TILES, name, tile._replace(rows=8, columns=columns))
     fused = layer.project_gated
     monkeypatch.setattr(layer, "project_gated", lambda *args: ran.add("layer") or fused(*args))
-    monkeypatch.setattr(replacement, "runs_triton", lambda x: "on" in ran and not KernelError.seen)
-    homes = {modules: "project_gated glu rms_norm", attention: "attend rotate", delta_net: "delta_rule delta_step"}
+    monkeypatch.setattr(linears, "triton_applies", lambda x: "on" in ran and not KernelError.has_occurred)
+
+    def spy(name, kernel, *args, **kwargs):
+        ran.add(name)
+        return kernel(*args, **kwargs)
+
+    homes = {modules: "project_gated glu rms_norm", attention: "attend_step rotate", delta_net: "delta_rule delta_step"}
     for home, name in ((home, name) for home, names in homes.items() for name in names.split()):
         kernel = getattr(home, name)
-        monkeypatch.setattr(home, name, lambda *args, name=name, kernel=kernel: ran.add(name) or kernel(*args))
+        monkeypatch.setattr(home, name, partial(spy, name, kernel))
     return ran
 
 
@@ -211,7 +218,7 @@ def kernels(monkeypatch):
     ("build", "rows"), [(flagship, 1), (flagship, 2), (families, 1), (families, 2), (tiny.rnj1, 2), (tiny.step3p5, 1)]
 )
 def test_replacements_decode_like_their_modules(build, rows, kernels, captures, monkeypatch):
-    monkeypatch.setattr(graphs, "FEWEST", 2)
+    monkeypatch.setattr(graphs, "MIN_NEW_TOKENS", 2)
     model = build().to(DEVICE)
     model.set_experts_implementation("batched_mm")
     want = model.generate(**padded(rows, PROMPT), max_new_tokens=4, disable_compile=True, **OPTIONS)
@@ -219,7 +226,7 @@ def test_replacements_decode_like_their_modules(build, rows, kernels, captures, 
     got = model.generate(**padded(rows, PROMPT), max_new_tokens=4, **OPTIONS)
     tiny.close(got.logits, want.logits, TOLERANCE)
     assert kernels >= {
-        "attend",
+        "attend_step",
         "glu",
         "rms_norm",
         *["delta_step"] * (build is flagship),
@@ -263,23 +270,23 @@ def test_the_kernel_reads_a_batchs_pages_where_they_lie(build, kernels, captures
     want = alone(model, prompts := [ids, ids[-3:], ids[-30:]], 4)
     kernels.add("on")
     assert_batched(model, prompts, want, page_size=4)
-    assert "attend" in kernels
+    assert "attend_step" in kernels
 
 
 @pytest.mark.parametrize("programs", [1, 8])
 def test_a_program_loops_over_a_share_of_several_tiles(programs, kernels, captures, monkeypatch):
     """As for long prompts and large batches, in a cache's slots and in a batch's pages."""
-    monkeypatch.setattr(kernel_attend, "PROGRAMS", programs)
-    monkeypatch.setattr(graphs, "FEWEST", 2)
+    monkeypatch.setattr(kernel_attend, "TARGET_PROGRAMS", programs)
+    monkeypatch.setattr(graphs, "MIN_NEW_TOKENS", 2)
     model, ids = tiny.fusion(tiny.llama(head_dim=16)).to(DEVICE), tiny.ids(1, 300)[0].tolist()
     inputs = padded(2, 300) | OPTIONS | {"max_new_tokens": 3}
     want, singly = model.generate(**inputs, disable_compile=True), alone(model, prompts := [ids, ids[-70:]], 3)
     kernels.add("on")
     tiny.close(model.generate(**inputs).logits, want.logits, TOLERANCE)
-    assert "attend" in kernels
-    kernels.remove("attend")
+    assert "attend_step" in kernels
+    kernels.remove("attend_step")
     assert_batched(model, prompts, singly, page_size=4)
-    assert "attend" in kernels
+    assert "attend_step" in kernels
 
 
 @pytest.mark.parametrize("build", [families, tiny.step3p5])
@@ -295,7 +302,7 @@ def test_the_kernels_check_several_drafts_in_a_step(build, kernels, captures):
     tiny.close(
         model.generate(ids, max_new_tokens=8, assistant_model=assistant, **OPTIONS).logits, want.logits, TOLERANCE
     )
-    assert "attend" in kernels
+    assert "attend_step" in kernels
 
 
 @pytest.mark.parametrize("build", [flagship, tiny.step3p5])
@@ -317,15 +324,15 @@ def test_replacements_learn_like_their_modules(build, kernels):
         (kernel_rows, "_norm_kernel"),
         (kernel_attend, "_join_kernel"),
         (kernel_delta, "_scan_kernel"),
-        (kernel_delta, "_step_kernel"),
+        (kernel_delta_step, "_delta_step_kernel"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_a_kernel_that_fails_steps_aside_with_one_warning(module, name, kernels, captures, monkeypatch):
     model, options = flagship().to(DEVICE), OPTIONS | padded(1, 9) | {"max_new_tokens": 8}
     want = model.generate(**options, disable_compile=True)
-    monkeypatch.setattr(KernelError, "seen", False)
-    monkeypatch.setattr(delta_net, "_rehearsed", set())
+    monkeypatch.setattr(KernelError, "has_occurred", False)
+    monkeypatch.setattr(delta_net, "_kernels_tried", set())
     monkeypatch.setattr(module, name, None)
     kernels.add("on")
     with pytest.warns(UserWarning, match="plain, slower paths") as said:
@@ -336,7 +343,7 @@ def test_a_kernel_that_fails_steps_aside_with_one_warning(module, name, kernels,
 def test_a_backward_kernel_that_fails_steps_aside_in_time(kernels, monkeypatch):
     model, ids = tiny.fusion(tiny.llama(intermediate_size=56)).to(DEVICE), padded(1, 9)["input_ids"]
     want = tiny.gradients(model, input_ids=ids, labels=ids)
-    monkeypatch.setattr(KernelError, "seen", False)
+    monkeypatch.setattr(KernelError, "has_occurred", False)
     monkeypatch.setattr(kernel_rows._Glu, "backward", lambda ctx, grad: kernel_rows.launch(None, (1,), grad))
     kernels.add("on")
     with pytest.warns(UserWarning, match="plain, slower paths"):
@@ -378,7 +385,7 @@ class UngatedDeltaNet(qwen.Qwen3_5GatedDeltaNet):
 
 def test_only_what_computes_the_same_is_replaced():
     config, delta = tiny.llama(), flagship().seams["qwen"].block.config
-    config._attn_implementation_internal = sdpa.BACKEND
+    config._attn_implementation_internal = sdpa.SDPA_BACKEND
     stock = [llama.LlamaRMSNorm(24), llama.LlamaMLP(config), llama.LlamaAttention(config, 0)]
     stock += [qwen.Qwen3_5GatedDeltaNet(delta, 0), torch.nn.LayerNorm(1024)]
     alike = [ShiftedNorm(24), ClampedMLP(config), LlamaAttention(config, 0), UngatedDeltaNet(delta, 0)]
@@ -406,7 +413,7 @@ class TupleLayer(llama.LlamaDecoderLayer):
 
 
 def test_only_a_layer_of_llamas_form_is_replaced_and_it_keeps_its_name():
-    (config := tiny.llama())._attn_implementation_internal = sdpa.BACKEND
+    (config := tiny.llama())._attn_implementation_internal = sdpa.SDPA_BACKEND
     kinds = llama.LlamaDecoderLayer, DampedLayer, UnmaskedLayer, TupleLayer
     install.replace_modules(held := torch.nn.Sequential(*(kind(config, 0) for kind in kinds)))
     assert [isinstance(x, layer.FastLayer) for x in held] == [True, False, False, False]
@@ -453,6 +460,6 @@ def test_lazy_masks_equal_dense_ones(build, rows, monkeypatch):
 
     want, lazy = run(), sdpa.FastMask
     monkeypatch.setattr(sdpa, "kernels_apply", lambda *_: True)
-    monkeypatch.setattr(sdpa, "FastMask", lambda *args: made.append(1) or lazy(*args))
+    monkeypatch.setattr(sdpa, "FastMask", lambda **rule: made.append(1) or lazy(**rule))
     tiny.close(run(), want, 2e-3)
     assert made

@@ -20,10 +20,11 @@ from oblivion.step3p5_experts import PlainExperts, Router, clamped_glu
 pytest.importorskip("triton")
 
 from oblivion.fast import kernel_rotate, kernel_rows
-from oblivion.fast.kernel_delta import convolve, delta_rule
+from oblivion.fast.kernel_convolve import convolve
+from oblivion.fast.kernel_delta import delta_rule
 from oblivion.fast.kernel_experts import sorted_experts
-from oblivion.fast.kernel_routing import choose, few_experts, score_few
-from oblivion.fast.kernel_segments import attend_in_tiles, tiles_of
+from oblivion.fast.kernel_routing import choose_experts, few_token_experts, few_token_logits
+from oblivion.fast.kernel_segments import attend_in_tiles, plan_tiles
 from oblivion.fast.kernel_windows import attend_in_windows, window_tiles
 
 GPU = torch.cuda.is_available()
@@ -57,7 +58,7 @@ def test_attention_in_tiles(chunk):
     segments = LazyMask(chunk, positions, None, 0, True).segments(582, DEVICE)
     inputs = random(4, 582, 128).transpose(0, 1), random(582, 2, 128), random(582, 2, 128)
     want = results(lambda *x: attend_by_segment(*x, segments, scaling=0.15, dropout=0), *inputs, dtype=torch.float32)
-    agree(results(lambda *x: attend_in_tiles(*x, tiles_of(segments), 0.15), *inputs), want)
+    agree(results(lambda *x: attend_in_tiles(*x, plan_tiles(segments), 0.15), *inputs), want)
 
 
 def test_attention_in_tiles_leaves_padding_in_place():
@@ -69,7 +70,7 @@ def test_attention_in_tiles_leaves_padding_in_place():
         *inputs,
         dtype=torch.float32,
     )
-    agree(results(lambda *x: attend_in_tiles(*x, tiles_of(segments), 0.15)[real], *inputs), want)
+    agree(results(lambda *x: attend_in_tiles(*x, plan_tiles(segments), 0.15)[real], *inputs), want)
 
 
 def test_gelu():
@@ -89,7 +90,7 @@ def test_attention_in_tiles_after_a_cache():
     segments = LazyMask(100, torch.zeros(2, 150, device=DEVICE), None, 333, False).segments(349, DEVICE)
     inputs = random(300, 4, 128), random(698, 2, 128), random(698, 2, 128)
     want = attend_by_segment(*(x.float() for x in inputs), segments, scaling=0.15, dropout=0)
-    agree([attend_in_tiles(*inputs, tiles_of(segments), 0.15)], [want])
+    agree([attend_in_tiles(*inputs, plan_tiles(segments), 0.15)], [want])
 
 
 def routed(tokens, limit):
@@ -114,7 +115,7 @@ def test_sorted_experts(limit):
 
 def test_few_experts():
     chosen, (x, *rest), plain = routed(2, 0.8)
-    agree([few_experts(x, chosen, *rest, 0.8)], [plain(x.float(), *(x.float() for x in rest))])
+    agree([few_token_experts(x, chosen, *rest, 0.8)], [plain(x.float(), *(x.float() for x in rest))])
 
 
 @pytest.mark.parametrize("shape", [(3, 2500), (2, 9, 5, 24)])
@@ -178,13 +179,13 @@ def test_routing_a_few_tokens():
     router.weight.data = (weight := random(6, 32, scale=0.2)).float()
     dense = [
         torch.zeros(3, 6, device=DEVICE).scatter(1, *routing)
-        for routing in (choose(score_few(x, weight), bias, 2, 3.0), router(x.float(), bias))
+        for routing in (choose_experts(few_token_logits(x, weight), bias, 2, 3.0), router(x.float(), bias))
     ]
     tiny.close(*dense, 1e-5)
 
 
 def test_a_torch_without_flash_attention_takes_the_plain_path(monkeypatch):
-    monkeypatch.setattr(switch, "card_for", lambda x: 9)
+    monkeypatch.setattr(switch, "gpu_generation", lambda x: 9)
     for built in (True, False):
         monkeypatch.setattr(switch, "HAS_FLASH", built)
         assert switch.flash_applies(torch.empty(8)) == built
@@ -196,7 +197,7 @@ def test_the_kernels_compile_for_older_cards_and_fit_their_shared_memory(capabil
         sys.executable, SCRIPTS / "compile_kernels.py", capability, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""
     )
     used = [line.split() for line in said.splitlines()]
-    files = "rows", "rotate", "decode", "attend", "delta", "routing", "experts"
+    files = "rows", "rotate", "decode", "attend", "convolve", "delta", "delta_step", "routing", "experts"
     sources = [ROOT / "fast" / f"kernel_{name}.py" for name in files]
     assert {name for name, _ in used} == {
         x for path in sources for x in re.findall(r"def (_\w+_kernel)", path.read_text())

@@ -3,10 +3,11 @@
 import pytest
 import tiny
 import torch
+from torch._subclasses import FakeTensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from oblivion.fast import chunks, experts, masks
+from oblivion.fast import chunks, masks
 
 
 def errors(got, want):
@@ -18,6 +19,21 @@ def spy(monkeypatch, module, name):
     calls, function = [], getattr(module, name)
     monkeypatch.setattr(module, name, lambda *args: calls.append(1) or function(*args))
     return calls
+
+
+def launched_kernels(monkeypatch, *modules):
+    """The names of the kernels that these modules launch on real tensors, so not while `torch.compile` traces."""
+    names = set()
+    launch = modules[0].launch
+
+    def recording_launch(kernel, grid, *args, **kwargs):
+        launch(kernel, grid, *args, **kwargs)
+        if not any(isinstance(arg, FakeTensor) for arg in args):
+            names.add(kernel.__name__)
+
+    for module in modules:
+        monkeypatch.setattr(module, "launch", recording_launch)
+    return names
 
 
 def long_batch(lengths):
@@ -56,11 +72,13 @@ def test_the_flash_layout_through_pytorchs_varlen_kernel(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_expert_block(compiled, monkeypatch, hopper):
+    from oblivion.fast import kernel_experts, kernel_routing  # they need Triton
+
     fast, plain = (
         tiny.step3p5(experts_implementation=name).bfloat16().cuda().model.layers[1].moe for name in (None, "eager")
     )
     x, probe = torch.randn(2, 300, 32, device="cuda").bfloat16()
-    calls = [] if compiled else spy(monkeypatch, experts, "sorted_experts")
+    launched = launched_kernels(monkeypatch, kernel_experts, kernel_routing)
     block, results = torch.compile(fast, fullgraph=True) if compiled else fast, []
     for run, moe, inputs in ((block, fast, x), (plain, plain.float(), x.float())):
         weights = {"x": inputs.requires_grad_()} | {n: w for n, w in moe.named_parameters() if w.requires_grad}
@@ -69,5 +87,13 @@ def test_an_expert_block(compiled, monkeypatch, hopper):
         with torch.no_grad():
             results.append(dict(zip(weights, grads, strict=True)) | {"output": output, "few": run(inputs[:3])})
         x = x.detach()
-    assert compiled or calls
+    many_tokens = {
+        "_choose_kernel",
+        "_spread_kernel",
+        "_expert_product_kernel",
+        "_collect_kernel",
+        "_matrix_grad_kernel",
+    }
+    few_tokens = {"_logits_kernel", "_up_kernel", "_down_kernel"}
+    assert launched == many_tokens | few_tokens
     assert errors(*results).max() < 0.02

@@ -1,0 +1,129 @@
+"""Capturing a model's steps as CUDA graphs, and which models allow it. graphs.py and graph_batch.py build on this.
+
+A graph replays the kernels of one step without running any Python, which spares the launches that otherwise bound
+decoding. It reads and writes the same memory each time, so inputs are copied to where the graph expects them.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .switch import SDPA_BACKEND
+
+Output = TypeVar("Output")
+Inputs = dict[str, Any]  # the keyword arguments of a model's `forward`
+MemoryPool = Any  # what `torch.cuda.graph_pool_handle` returns, whose type is private
+
+# The package that holds our models. A checkpoint's copy of the code has no folder `fast`.
+OUR_PACKAGE = __name__.rpartition(".")[0].removesuffix(".fast")
+
+_capture_lock = threading.Lock()
+
+
+def capture(step: Callable[[], Output], device: torch.device, pool: MemoryPool = None) -> Callable[[], Output]:
+    """A function that replays what `step` does, and returns the same tensors each time."""
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which empties the allocator's cache and leaves its stream current after a failure.
+    with _capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            output = step()
+        finally:
+            graph.capture_end()
+
+    def replay() -> Output:
+        graph.replay()
+        return output
+
+    return replay
+
+
+@dataclass
+class _Step(Generic[Output]):
+    inputs: Inputs  # the tensors that the graph reads
+    replay: Callable[[], Output] | None = None
+
+
+class StepGraphs(Generic[Output]):
+    """One graph for each set of input shapes. Graphs that share a `pool` of memory overwrite each other's outputs."""
+
+    def __init__(self, pool: MemoryPool = None) -> None:
+        self.pool = pool
+        self.has_failed = False
+        self._steps: dict[str, _Step[Output]] = {}
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def run(self, forward: Callable[[Inputs], Output], inputs: Inputs) -> Output:
+        """`forward(inputs)`. New shapes run eagerly once, which warms up whatever is lazy, and then as a graph."""
+        signature = repr([(name, _signature_of(value)) for name, value in inputs.items()])
+        step = self._steps.get(signature)
+        if step is None:
+            copies = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+            self._steps[signature] = _Step(copies)
+            return forward(copies)
+
+        for name, value in inputs.items():
+            if isinstance(value, Tensor):
+                step.inputs[name].copy_(value)
+        if step.replay is None:
+            step.replay = self._try_to_capture(partial(forward, step.inputs), inputs["input_ids"].device)
+        return step.replay()
+
+    def _try_to_capture(self, step: Callable[[], Output], device: torch.device) -> Callable[[], Output]:
+        try:
+            return capture(step, device, self.pool)
+        except RuntimeError as error:
+            warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=3)
+            self.has_failed = True
+            return step
+
+
+def _signature_of(value: object) -> object:
+    """What must stay the same about an argument for a graph to be replayed."""
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, dict):  # tensors in a dict are not copied, so they must be the very same ones
+        return {key: id(entry) if isinstance(entry, Tensor) else entry for key, entry in value.items()}
+    return value
+
+
+def can_capture(model: PreTrainedModel) -> bool:
+    """Whether a step of this model is the same each time, and runs no Python that the user counts on."""
+    if model.training or model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
+        return False
+    if not is_on_one_gpu(model):
+        return False
+    backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
+    if not backends <= {"eager", "sdpa", SDPA_BACKEND}:
+        return False
+    return not any(_has_foreign_hooks(module) for module in model.modules())
+
+
+def is_on_one_gpu(model: nn.Module) -> bool:
+    """Whether all the weights are on the same CUDA device, and none is sharded."""
+    weights = list(model.parameters())
+    device = weights[0].device
+    if device.type != "cuda":
+        return False
+    return all(weight.device == device and not hasattr(weight, "placements") for weight in weights)
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether the module has hooks that are neither ours nor Transformers'. A replay would skip them."""
+    if hasattr(module, "_hf_hook"):  # Accelerate's, for offloading
+        return True
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        function = getattr(hook, "func", hook)  # it may be a `partial`
+        defined_in = getattr(function, "__module__", None) or ""
+        if not defined_in.startswith((f"{OUR_PACKAGE}.", "transformers.")):
+            return True
+    return False
