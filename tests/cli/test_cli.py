@@ -1,11 +1,18 @@
+import inspect
 import json
+import re
+from unittest import mock
 
+import pytest
 import tiny
 import torch
 import transformers as tf
+import typer
 import yaml
+from processes import ROOT
 
 import oblivion
+from oblivion.cli.main import app
 from oblivion.serving.generator import Reply
 
 
@@ -77,3 +84,28 @@ def test_bad_input_is_one_line_with_no_traceback(command, fused, corpus, tmp_pat
         (line,) = command(*arguments, status=1).splitlines()
         assert line.startswith("Error: ")
         assert message in line
+
+
+def test_the_help_for_fuse_shows_the_demos_recipe(command):
+    recipe = re.search(r"^ +host: .*?donor: \S+", command("fuse", "--help"), re.S | re.M).group()
+    assert yaml.safe_load(recipe) == yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_a_command_hands_every_option_to_its_function_with_the_same_default(name, command, monkeypatch):
+    signature = inspect.signature(getattr(oblivion, name))
+    function = mock.Mock(return_value={})
+    monkeypatch.setitem(vars(oblivion), name, function)
+    parameters = typer.main.get_command(app).commands[name].params
+    words = ["--json"] if name == "eval" else []
+    for parameter in parameters:
+        if parameter.required:
+            words += ["1"] if parameter.param_type_name == "argument" else [parameter.opts[0], "1"]
+    command(name, *words)
+
+    passed = signature.bind(*function.call_args.args, **function.call_args.kwargs).arguments
+    options = {"host" if x.name == "address" else x.name: x for x in parameters if x.name != "as_json"}
+    assert passed.keys() - {"stream"} == options.keys()
+    for option, parameter in options.items():
+        if not parameter.required and (name, option) != ("scan", "out"):  # in Python, no recipe is written by default
+            assert (() if passed[option] == [] else passed[option]) == signature.parameters[option].default, option

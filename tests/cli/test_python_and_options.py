@@ -79,6 +79,8 @@ def test_gate_system_top_p_dtype_and_device(command, saved, corpus):
         tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
     )
     assert said("--temperature", 5, "--top-p", 1e-4) == said("--temperature", 1e-45, "--seed", 2**70) == said()
+    for gates in (["1", "2"], ["llama=1", "llama=2"], ["1", "llama=2"]):
+        assert "--gate takes one number" in said(*(f"--gate={gate}" for gate in gates), status=1)
     for flags in (["--gate", "x=1"], ["--gate", "much"], ["--top-p", 0.5], ["--device", "gpu"], ["--dtype", "int3"]):
         assert said(*flags, status=1).startswith("Error: ")
     full, half = (

@@ -1,0 +1,115 @@
+"""The commands that make a model answer. Their docstrings are their `--help`, and main.py registers them."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import oblivion
+
+from ..utils.console import note
+from .options import Device, Dtype, Gates, MaxNewTokens, Model, Seed, System, Temperature, TopP, parse_gates
+
+Address = Annotated[str, Option("--host", help="The address to listen on. Whoever can reach it can use the model.")]
+Port = Annotated[int, Option(help="The port to listen on.")]
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(help="The text to continue, or the question about the media.")],
+    images: Annotated[list[Path] | None, Option("--image", help="A picture to ask about. May be repeated.")] = None,
+    videos: Annotated[list[Path] | None, Option("--video", help="A video to ask about. May be repeated.")] = None,
+    audio: Annotated[list[Path] | None, Option(help="A sound file to ask about. May be repeated.")] = None,
+    max_new_tokens: MaxNewTokens = 128,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    system: System = None,
+    top_p: TopP = None,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Continue a prompt, or answer a question about media."""
+    oblivion.generate(
+        model,
+        prompt,
+        images=images or [],
+        videos=videos or [],
+        audio=audio or [],
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        system=system,
+        top_p=top_p,
+        gates=parse_gates(gates),
+        device=device,
+        dtype=dtype,
+        stream=True,
+    )
+    print()
+
+
+def chat(
+    model: Model,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = 512,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    top_p: TopP = None,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    oblivion.chat(
+        model,
+        system=system,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        top_p=top_p,
+        gates=parse_gates(gates),
+        device=device,
+        dtype=dtype,
+    )
+
+
+def serve(
+    model: Model,
+    address: Address = "127.0.0.1",
+    port: Port = 8000,
+    gates: Gates = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    api_key: Annotated[str | None, Option(envvar="OBLIVION_API_KEY", help="The key that clients must send.")] = None,
+    max_requests: Annotated[int, Option(help="The most replies in progress or waiting. More get a 429.")] = 256,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    oblivion.serve(
+        model,
+        host=address,
+        port=port,
+        gates=parse_gates(gates),
+        device=device,
+        dtype=dtype,
+        api_key=api_key,
+        max_requests=max_requests,
+    )
+
+
+def chat_page(
+    model: Model,
+    address: Address = "127.0.0.1",
+    port: Port = 7860,
+    space: Annotated[Path | None, Option(help="Do not serve the page, but write it here as a Space.")] = None,
+    gates: Gates = None,
+    system: System = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Serve a chat page. For a fusion, it shows the answers before and after fusing."""
+    written = oblivion.app(
+        model, host=address, port=port, space=space, gates=parse_gates(gates), system=system, device=device, dtype=dtype
+    )
+    if written:
+        note(f"Wrote {written}.")

@@ -1,0 +1,132 @@
+"""The commands that train and score models. Their docstrings are their `--help`, and main.py registers them."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import oblivion
+
+from ..utils.console import note
+from .options import Column, Data, Device, Dtype, Gates, Model, NewFolder, Parents, SeqLen, parse_gates
+
+
+def train(
+    model: Model,
+    data: Data,
+    out: Annotated[Path, Option(help="The folder to create.")],
+    tokens: Annotated[int | None, Option(help="How many tokens to train on.", show_default="one pass")] = None,
+    epochs: Annotated[float | None, Option(help="How many passes to make, in place of --tokens.")] = None,
+    eval_data: Annotated[
+        list[str] | None, Option(help="Data to score before and after.", show_default="rows held out of --data")
+    ] = None,
+    column: Column = None,
+    seq_len: SeqLen = None,
+    batch_size: Annotated[
+        int | None, Option(help="Rows in a step, on each rank.", show_default="1 to 4, or more in a long run on a GPU")
+    ] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="to suit each part")] = None,
+    full: Annotated[bool, Option("--full", help="Train every weight.")] = False,
+    lora: Annotated[bool, Option("--lora", help="Also train LoRA on the text layers, and merge it in.")] = False,
+    lora_rank: Annotated[int, Option(help="LoRA's rank.")] = 16,
+    input_stitches: Annotated[
+        bool,
+        Option("--input-stitches", help="Train the maps into the borrowed layers, even if `fuse` calibrated them."),
+    ] = False,
+    anchor: Annotated[bool, Option(help="Keep a fusion's answers on unrelated text and media as they were.")] = True,
+    control: Annotated[
+        str | None,
+        Option(help="Train a baseline: no-donor drops the borrowed layers, and random-donor gives them new weights."),
+    ] = None,
+    quantize: Annotated[str | None, Option(help="Hold the frozen layers in 4bit or 8bit.")] = None,
+    shard: Annotated[bool, Option("--shard", help="Spread the weights over the ranks, with FSDP2.")] = False,
+    packing: Annotated[bool, Option(help="Put several short documents in a row, where that is safe.")] = True,
+    activation_checkpointing: Annotated[
+        bool, Option("--activation-checkpointing", help="Save memory by recomputing layers in the backward pass.")
+    ] = False,
+    save_minutes: Annotated[float, Option(help="The time between checkpoints.")] = 2.0,
+    seed: Annotated[int, Option(help="Sets the order of the rows, and dropout.")] = 0,
+    report_to: Annotated[list[str] | None, Option(help="A tracker, such as tensorboard. May be repeated.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Train a model. Run the same command again to resume.
+
+    In a model from `fuse` or `attach`, only the new parts train by default,
+    and the pretrained weights stay frozen. Any other model trains whole.
+    """
+    written = oblivion.train(
+        model,
+        data,
+        out,
+        tokens=tokens,
+        epochs=epochs,
+        eval_data=eval_data,
+        column=column,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        full=full,
+        lora=lora,
+        lora_rank=lora_rank,
+        input_stitches=input_stitches,
+        anchor=anchor,
+        control=control,
+        quantize=quantize,
+        shard=shard,
+        packing=packing,
+        activation_checkpointing=activation_checkpointing,
+        save_minutes=save_minutes,
+        seed=seed,
+        report_to=report_to or [],
+        device=device,
+        dtype=dtype,
+    )
+    note(f"Wrote {written}.")
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    seq_len: SeqLen = None,
+    batch_size: Annotated[int, Option(help="How many rows to score at a time.")] = 4,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    column: Column = None,
+    gates: Gates = None,
+    parents: Parents = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Report the loss on held-out data, and compare a fusion with the models in it."""
+    result = oblivion.eval(
+        model,
+        data,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        column=column,
+        gates=parse_gates(gates),
+        parents=parents or [],
+        device=device,
+        dtype=dtype,
+    )
+    if as_json:
+        print(json.dumps(result))
+        return
+    from ..evaluating.evaluation import describe  # it imports PyTorch, which `--help` must not wait for
+
+    print(describe(result))
+
+
+def place(
+    model: Model,
+    out: NewFolder,
+    data: Data,
+    ranks: Annotated[int, Option(help="How many ranks will share the experts.")],
+    column: Column = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Renumber a model's experts, so that expert parallelism loads the ranks evenly."""
+    written = oblivion.place(model, out, ranks=ranks, data=data, column=column, device=device, dtype=dtype)
+    note(f"Wrote {written}.")
