@@ -1,18 +1,26 @@
+# make demo       build recipes/demo.yaml, score it, and show its answers
+# make check      the linters and the quickest tests
+# make test       the linters and all tests, and the models' tests again on the lowest supported Transformers
+# make test-vllm  the tests of the vLLM plugin
+# Each target installs what it needs into a virtual environment in this folder.
+
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+# The lowest supported version of Transformers, and the tests that also run on it.
 LOWEST := $(shell sed -n 's/^ *"transformers>=\(.*\)",/\1/p' pyproject.toml)
 ON_LOWEST := $(addprefix tests/,base checkpoints cli equalities models released fusing/test_attach.py training/test_train.py)
 QUICKEST := $(addprefix tests/,base cli data released models/test_fusion.py fusing/test_recipe.py)
 VLLM := 0.35.0
-# What vLLM requires for CUDA alone, or pins to a build for it.
+# The vLLM tests run on a CPU, so they leave out the requirements that are for CUDA or pinned to a CUDA build.
 FOR_CUDA := torch|PyNv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming
 
-# Only the few modules that get imported are compiled, and only once.
+# pip is told not to compile bytecode. Python then compiles only the modules that get imported, and must cache them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: check demo test test-newest test-lowest test-vllm lint
 
+# Huge pages speed PyTorch up on a CPU. The `oblivion` command sets this variable by itself.
 demo: .venv/installed-media
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python examples/demo.py
 
@@ -27,7 +35,7 @@ test-newest: .venv/installed-dev
 test-lowest: .venv/installed-dev .lowest/installed
 	PYTHONPATH=$(CURDIR)/.lowest $(PYTEST) $(ON_LOWEST)
 
-# vLLM's own warnings are not ours to fail on.
+# Our tests fail on deprecation warnings, but vLLM raises some of its own.
 test-vllm: .vllm/installed
 	OMP_NUM_THREADS=1 .vllm/bin/pytest -q -o filterwarnings=ignore tests/vllm_plugin
 

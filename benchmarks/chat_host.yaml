@@ -1,4 +1,4 @@
-# The second pair of donor_share.py: a chat model as host, and an older, weaker donor.
+# A recipe for `donor_share.py --recipe`: layers of an older, weaker model, run inside a chat model.
 host: HuggingFaceTB/SmolLM2-135M-Instruct
 seams:
   - name: gpt2

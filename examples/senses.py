@@ -1,4 +1,4 @@
-"""Give distilgpt2 sight and hearing from pretrained encoders, beside the same encoders with random weights.
+"""Give distilgpt2 sight and hearing from pretrained encoders, and compare with the same encoders left random.
 
     python examples/senses.py FOLDER [handwriting] [digits] [sentences]
 
@@ -12,7 +12,9 @@ import random
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -21,100 +23,173 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProces
 
 import oblivion
 
-MODEL, SEEING, HEARING = "distilbert/distilgpt2", "facebook/dinov2-small", "openai/whisper-tiny"
+TEXT_MODEL = "distilbert/distilgpt2"
+VISION_ENCODER = "facebook/dinov2-small"
+AUDIO_ENCODER = "openai/whisper-tiny"
+SCORING_BATCH = 20
+
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-GRAMMAR = [["bin", "lay", "place", "set"], ["blue", "green", "red", "white"], ["at", "by", "in", "with"], DIGITS]
-GRAMMAR += [["again", "now", "please", "soon"]]
+GRAMMAR = [  # a sentence takes one word from each list
+    ["bin", "lay", "place", "set"],
+    ["blue", "green", "red", "white"],
+    ["at", "by", "in", "with"],
+    DIGITS,
+    ["again", "now", "please", "soon"],
+]
 ACCENTS = ["en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029"]
-VOICES, OTHER_VOICES = ["m1", "m2", "m4", "m5", "m6", "m7", "f1", "f2", "f4", "f5"], ["m3", "f3"]
+TRAINING_VOICES = ["m1", "m2", "m4", "m5", "m6", "m7", "f1", "f2", "f4", "f5"]
+HELD_OUT_VOICES = ["m3", "f3"]
 
 
-def row(kind, file, text):
-    question = {"role": "user", "content": [{"type": kind, "path": str(file)}]}
-    return {"messages": [question, {"role": "assistant", "content": text}]}
+class Example(NamedTuple):
+    """A picture or a clip, and the text that the model should answer it with."""
+
+    kind: str  # "image" or "audio"
+    file: Path
+    answer: str
+
+    def question(self) -> dict:
+        return {"role": "user", "content": [{"type": self.kind, "path": str(self.file)}]}
+
+    def as_row(self) -> dict:
+        return {"messages": [self.question(), {"role": "assistant", "content": self.answer}]}
 
 
-def spoken(file, text, voices):
-    choose = random.Random(file.name)
-    style = ["-v", f"{choose.choice(ACCENTS)}+{choose.choice(voices)}", "-s", str(choose.randint(140, 210))]
-    subprocess.run(["espeak-ng", *style, "-p", str(choose.randint(25, 75)), "-z", "-w", file, text], check=True)
-    return row("audio", file, text)
+class Splits(NamedTuple):
+    training: list[Example]
+    held_out: list[Example]
 
 
-def speech(folder, texts, held_out):
-    rows = [spoken(folder / f"{n}.wav", x, OTHER_VOICES if n < held_out else VOICES) for n, x in enumerate(texts)]
-    return rows[held_out:], rows[:held_out]
+class Task(NamedTuple):
+    make_data: Callable[[Path], Splits]
+    encoder: str
+    epochs: int
 
 
-def handwriting(folder):
-    data, rows = load_digits(), []
-    for number, (pixels, digit) in enumerate(zip(data.images, data.target, strict=True)):
-        Image.fromarray((255 - 15 * pixels).astype("uint8")).save(folder / f"{number}.png")
-        rows.append(row("image", folder / f"{number}.png", DIGITS[digit]))
-    random.Random(0).shuffle(rows)
-    return rows[300:], rows[:300]
+def speak(text: str, file: Path, voices: list[str]) -> Example:
+    """Synthesise a clip. The file's name seeds its accent, voice, speed and pitch."""
+    rng = random.Random(file.name)
+    accent = rng.choice(ACCENTS)
+    voice = rng.choice(voices)
+    speed = rng.randint(140, 210)
+    pitch = rng.randint(25, 75)
+    command = ["espeak-ng", "-v", f"{accent}+{voice}", "-s", str(speed), "-p", str(pitch), "-z", "-w", file, text]
+    subprocess.run(command, check=True)
+    return Example("audio", file, text)
 
 
-def digits(folder):
-    return speech(folder, DIGITS * 50, held_out=200)
+def make_speech(folder: Path, texts: list[str], held_out_count: int) -> Splits:
+    splits = Splits(training=[], held_out=[])
+    for number, text in enumerate(texts):
+        file = folder / f"{number}.wav"
+        if number < held_out_count:
+            splits.held_out.append(speak(text, file, HELD_OUT_VOICES))
+        else:
+            splits.training.append(speak(text, file, TRAINING_VOICES))
+    return splits
 
 
-def sentences(folder):
-    texts = random.Random(0).sample(list(itertools.product(*GRAMMAR)), 700)
-    return speech(folder, map(" ".join, texts), held_out=100)
+def make_spoken_digits(folder: Path) -> Splits:
+    return make_speech(folder, DIGITS * 50, held_out_count=200)
 
 
-TASKS = {  # the data, the encoder's option and name, and the passes
-    "handwriting": (handwriting, "vision_encoder", SEEING, 6),
-    "digits": (digits, "audio_encoder", HEARING, 6),
-    "sentences": (sentences, "audio_encoder", HEARING, 4),
+def make_spoken_sentences(folder: Path) -> Splits:
+    sentences = [" ".join(words) for words in itertools.product(*GRAMMAR)]
+    return make_speech(folder, random.Random(0).sample(sentences, 700), held_out_count=100)
+
+
+def make_handwriting(folder: Path) -> Splits:
+    data = load_digits()
+    examples = []
+    for number, (ink, digit) in enumerate(zip(data.images, data.target, strict=True)):
+        file = folder / f"{number}.png"
+        Image.fromarray((255 - 15 * ink).astype("uint8")).save(file)  # ink runs from 0 to 16
+        examples.append(Example("image", file, DIGITS[digit]))
+    random.Random(0).shuffle(examples)
+    return Splits(training=examples[300:], held_out=examples[:300])
+
+
+TASKS = {
+    "handwriting": Task(make_handwriting, VISION_ENCODER, epochs=6),
+    "digits": Task(make_spoken_digits, AUDIO_ENCODER, epochs=6),
+    "sentences": Task(make_spoken_sentences, AUDIO_ENCODER, epochs=4),
 }
 
 
-def with_random_weights(encoder, folder):
+def save_with_random_weights(encoder: str, folder: Path) -> Path:
     set_seed(0)
     AutoModel.from_config(AutoConfig.from_pretrained(encoder)).save_pretrained(folder)
     AutoProcessor.from_pretrained(encoder).save_pretrained(folder)
     return folder
 
 
-def word_errors(said, truth):
-    """The fewest words to change, add or drop."""
-    costs = list(range(len(truth) + 1))
-    for word in said:
-        before, costs = costs, [costs[0] + 1]
-        for at, right in enumerate(truth):
-            costs.append(min(before[at] + (word != right), before[at + 1] + 1, costs[at] + 1))
-    return costs[-1]
-
-
 @torch.no_grad()
-def scores(folder, rows):
-    """The share of greedy replies that are right, and their word error rate."""
+def greedy_replies(folder: Path, examples: list[Example]) -> list[str]:
+    """The first line of the model's reply to each example."""
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-    processor, errors = AutoProcessor.from_pretrained(folder, trust_remote_code=True), []
-    truths = [x["messages"][1]["content"].split() for x in rows]
-    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "padding": True, "padding_side": "left"}
-    for at in range(0, len(rows), 20):
-        questions = [x["messages"][:1] for x in rows[at : at + 20]]
-        inputs = processor.apply_chat_template(questions, add_generation_prompt=True, **options)
-        ids = model.generate(**inputs, max_new_tokens=10, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-        for reply in processor.batch_decode(ids, skip_special_tokens=True):
-            errors.append(word_errors(reply.partition("\n")[0].split(), truths[len(errors)]))
-    return errors.count(0) / len(rows), sum(errors) / sum(map(len, truths))
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    replies = []
+    for start in range(0, len(examples), SCORING_BATCH):
+        inputs = processor.apply_chat_template(
+            [[example.question()] for example in examples[start : start + SCORING_BATCH]],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            padding=True,
+            padding_side="left",
+        )
+        ids = model.generate(**inputs, max_new_tokens=10, do_sample=False)
+        prompt_length = inputs["input_ids"].shape[1]
+        replies += processor.batch_decode(ids[:, prompt_length:], skip_special_tokens=True)
+    return [reply.partition("\n")[0] for reply in replies]
 
 
-def run(folder, make_data, option, encoder, epochs):
+def word_errors(reply: str, answer: str) -> int:
+    """The edit distance in words: the fewest to change, add or drop to turn the reply into the answer."""
+    answer_words = answer.split()
+    distances = list(range(len(answer_words) + 1))  # from the reply so far to each prefix of the answer
+    for word in reply.split():
+        previous = distances
+        distances = [previous[0] + 1]
+        for index, answer_word in enumerate(answer_words):
+            change = previous[index] + (word != answer_word)
+            drop = previous[index + 1] + 1
+            add = distances[index] + 1
+            distances.append(min(change, drop, add))
+    return distances[-1]
+
+
+def describe_scores(folder: Path, examples: list[Example]) -> str:
+    replies = greedy_replies(folder, examples)
+    errors = [word_errors(reply, example.answer) for reply, example in zip(replies, examples, strict=True)]
+    accuracy = errors.count(0) / len(examples)
+    word_error_rate = sum(errors) / sum(len(example.answer.split()) for example in examples)
+    return f"{accuracy:.1%} right, word error rate {word_error_rate:.1%}"
+
+
+def run(task: Task, folder: Path) -> None:
     folder.mkdir(parents=True)
-    training, held_out = make_data(folder)
-    for name, source in (("pretrained", encoder), ("random", with_random_weights(encoder, folder / "encoder"))):
-        started, options = time.monotonic(), {option: source, "image_tokens": 4 if encoder == SEEING else None}
-        attached = oblivion.attach(MODEL, folder / f"{name}-attached", **options)
-        trained = oblivion.train(attached, training, folder / name, epochs=epochs, batch_size=8)
-        seconds, (right, rate) = time.monotonic() - started, scores(trained, held_out)
-        print(f"{folder.name}, {name} encoder, {seconds:.0f} s: {right:.1%} right, word error rate {rate:.1%}")
+    splits = task.make_data(folder)
+    rows = [example.as_row() for example in splits.training]
+    encoders = {"pretrained": task.encoder, "random": save_with_random_weights(task.encoder, folder / "encoder")}
+    for name, encoder in encoders.items():
+        started = time.monotonic()
+        attached = folder / f"{name}-attached"
+        if task.encoder == VISION_ENCODER:
+            oblivion.attach(TEXT_MODEL, attached, vision_encoder=encoder, image_tokens=4)
+        else:
+            oblivion.attach(TEXT_MODEL, attached, audio_encoder=encoder)
+        trained = oblivion.train(attached, rows, folder / name, epochs=task.epochs, batch_size=8)
+        seconds = time.monotonic() - started
+        print(f"{folder.name}, {name} encoder, {seconds:.0f} s: {describe_scores(trained, splits.held_out)}")
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]).resolve()
+    for name in sys.argv[2:] or TASKS:
+        run(TASKS[name], folder / name)
 
 
 if __name__ == "__main__":
-    for task in sys.argv[2:] or TASKS:
-        run(Path(sys.argv[1]).resolve() / task, *TASKS[task])
+    main()

@@ -1,10 +1,6 @@
-# Small enough for a laptop. Host and donor differ in architecture, width and tokenizer.
-host: distilbert/distilgpt2
+# What `make demo` builds: a small model that sees (the host), and a larger text model (the donor).
+# The entry names no layers, so the whole donor votes: its prediction for each token is mixed with the host's.
+host: HuggingFaceTB/SmolVLM-256M-Instruct
 seams:
   - name: smol
-    donor: HuggingFaceTB/SmolLM2-135M-Instruct
-    first_layer: 4  # both inclusive, counted from 0
-    last_layer: 29
-    after_layer: 3  # of the host
-    bypass: true
-    max_relative_rms: 2
+    donor: HuggingFaceTB/SmolLM2-360M-Instruct

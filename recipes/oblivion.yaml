@@ -1,4 +1,4 @@
-# The flagship, which the root config.json describes.
+# The flagship, which the root config.json describes: layers of Qwen3.5 and Gemma 4, run inside Muse Glimmer.
 host: meta-models/Muse-Glimmer-30B
 seams:
   - name: qwen

@@ -21,7 +21,7 @@ from processes import ROOT, blocks, free_port, run
 import oblivion
 from oblivion.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAUNCHERS = {"accelerate": "accelerate.commands.accelerate_cli", "torchrun": "torch.distributed.run"}
 
 
@@ -56,28 +56,54 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for program, *words in lines(page):
         if program == "oblivion":
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
 
 
-def test_the_fine_tuning_guide(here, saved, command, capsys, monkeypatch):
-    from lm_eval.__main__ import cli_evaluate
-    from lm_eval.tasks import TaskManager
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    for path in re.findall(r"\b(?:benchmarks|examples|launch|recipes)/\w+\.\w+", page.read_text()):
+        assert (ROOT / path).exists()
 
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"docs/(\w+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_the_fine_tuning_guide(here, saved, command):
     shutil.copytree(saved("flagship"), "model")
-    *ours, harness = lines("fine_tuning.md")
-    for line in ours:
+    for line in lines("fine_tuning.md"):
         command(*line[1:])
     execute("fine_tuning.md")
     assert max(map(loss, ("tuned", "small", "merged"))) < loss("model")
+
+
+def test_the_harness_in_the_evaluating_guide(here, saved, capsys, monkeypatch):
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.tasks import TaskManager
+
+    shutil.copytree(saved("flagship"), "trained")
+    harness = lines("evaluating.md")[-1]
     Path("tasks").mkdir()
-    Path("tasks/mine.yaml").write_text(*blocks("fine_tuning.md", "yaml"))
+    Path("tasks/mine.yaml").write_text(*blocks("evaluating.md", "yaml"))
     monkeypatch.setattr(sys, "argv", [*harness, "--device", "cpu"])
     monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))  # slow
     cli_evaluate()
     assert re.search(r"\|mine.*bits_per_byte.*\d\.\d", capsys.readouterr().out)
+
+
+def test_the_keys_in_the_evaluating_guide_are_those_of_eval(here, fused):
+    result = oblivion.eval(fused, "held_out.jsonl")
+    keys = {*result, *result["models"][0], *result["seams"]["llama"]}
+    assert keys <= set(re.findall(r"`(\w+)`", (ROOT / "docs/evaluating.md").read_text()))
+
+
+def test_the_data_page(here, fused):
+    Path("rows.jsonl").write_text(*blocks("data.md", "json"))
+    assert oblivion.eval(fused, "rows.jsonl")["documents"] == 2
 
 
 def test_the_sharding_guide(here, saved, command):
@@ -117,10 +143,10 @@ def test_the_serving_page():
     assert len(set(names["texts"])) == 2
 
 
-def test_the_fusion_page():
-    assert yaml.safe_load(*blocks("votes.md", "yaml")) == yaml.safe_load((ROOT / "recipes/vote.yaml").read_text())
-    assert yaml.safe_load(*blocks("fusion.md", "yaml")) == yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
-    execute("fusion.md", model=tiny.flagship(), ids=tiny.ids(1, 9), dflash=tiny.dflash(), torch=torch)
+def test_the_fusions_page():
+    assert yaml.safe_load(*blocks("votes.md", "yaml")) == yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
+    assert yaml.safe_load(*blocks("fusions.md", "yaml")) == yaml.safe_load((ROOT / "recipes/cut.yaml").read_text())
+    execute("fusions.md", model=tiny.flagship(), ids=tiny.ids(1, 9), dflash=tiny.dflash(), torch=torch)
 
 
 @pytest.mark.parametrize("name", ["muse_spark", "qwen3_omni"])
@@ -142,5 +168,5 @@ def test_the_step3p5_page(here):
 
 
 def test_the_readme(here, saved):
-    shutil.copytree(saved("flagship"), "path/to/folder")
+    shutil.copytree(saved("flagship"), "fused")
     assert set(execute(ROOT / "README.md")["model"].seams) == {"qwen", "gemma"}
