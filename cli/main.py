@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from . import building, publishing, running, training
 
 HELP = """Fuse language models into one Transformers model.
@@ -58,7 +58,7 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
     except OSError as error:
-        print(f"Error: {brief(error)}", file=sys.stderr)
+        print(f"Error: {summarize_error(error)}", file=sys.stderr)
         sys.exit(1)
 
 
