@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from torch.overrides import TorchFunctionMode
 
 
 def padded_batch():
@@ -21,14 +22,34 @@ def test_eager_and_sdpa_agree(model):
     tiny.close(*results)
 
 
-def test_compiling_changes_nothing(model):
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
+def assert_compiling_changes_nothing(model, backend):
     inputs = padded_batch() | {"use_cache": False, "output_hidden_states": True}
-    states = model(**inputs).hidden_states
-    tiny.close(list(tiny.gradients(compiled, **inputs).values()), list(tiny.gradients(model, **inputs).values()))
     real = inputs["attention_mask"].bool()
-    tiny.close([x[real] for x in compiled(**inputs).hidden_states], [x[real] for x in states])
+
+    def results(runner):
+        model.zero_grad()
+        output = runner(**inputs)
+        output.loss.backward()
+        return {
+            "loss": output.loss,
+            "logits": output.logits[real],
+            "hidden_states": [states[real] for states in output.hidden_states],
+            "gradients": {name: x.grad.clone() for name, x in model.named_parameters() if x.grad is not None},
+        }
+
+    want = results(model)  # first, as Transformers installs its output hooks under a lock, which cannot be traced
+    torch.compiler.reset()
+    tiny.close(results(torch.compile(model, backend=backend, fullgraph=True)), want)
+
+
+def test_compiling_changes_nothing(model):
+    """`aot_eager` traces the backward pass too, and removes all mutation, as Inductor does before it writes code."""
+    assert_compiling_changes_nothing(model, "aot_eager")
+
+
+def test_inductor_changes_nothing():
+    """One small model only, since each of its kernels goes through a C++ compiler."""
+    assert_compiling_changes_nothing(tiny.rnj1(num_hidden_layers=1, layer_types=["chunked_attention"]), "inductor")
 
 
 @torch.no_grad()
@@ -40,14 +61,43 @@ def test_fp16_stays_finite_at_activations_in_the_thousands(model):
     assert (got - want).norm() < 0.02 * want.norm()
 
 
+class SameExperts(TorchFunctionMode):
+    """Records what each call of `topk` chooses. Given such a record, it makes those choices again.
+
+    Rounding may send a token to another expert, which changes that token and later ones by any amount.
+    """
+
+    def __init__(self, replayed=None):
+        super().__init__()
+        self.choices, self.replayed = [], replayed
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, torch.Tensor.topk):
+            return result
+        indices = result.indices if self.replayed is None else self.replayed[len(self.choices)]
+        self.choices.append(indices)
+        return type(result)((args[0].gather(-1, indices), indices))
+
+
+def relative_errors(got, want):
+    return (got - want).norm(dim=-1) / want.norm(dim=-1)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @torch.no_grad()
 def test_bf16_stays_close_to_fp32(model, autocast, tmp_path):
     ids = tiny.ids(4, 24)
-    want = model(ids).logits
+    with SameExperts() as fp32:
+        want = model(ids).logits
     model.save_pretrained(tmp_path)
     low = model if autocast else type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         got = low(ids).logits
+        with SameExperts(fp32.choices):
+            with_same_experts = low(ids).logits
     assert got.dtype == torch.bfloat16
-    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).median() < 0.06
+    assert relative_errors(got, want).median() < 0.06
+    errors = relative_errors(with_same_experts, want)
+    assert errors.mean() < 0.06
+    assert errors.max() < 0.3  # the logits of a wrong token are off by 1 or more
