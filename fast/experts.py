@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..step3p5_experts import Experts, Router
+from ..modeling_step3p5 import Experts, Router
 from .switch import retry_without_kernels, triton_applies
 
 with suppress(ImportError):  # without Triton, `triton_applies` is never true

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from ..base_masks import SHORT, LazyMask
+from ..base_masks import MAX_DENSE_TOKENS, LazyMask
 from .masks import FastMask
 from .switch import FAMILIES, SDPA_BACKEND, fast_paths_on, flash_applies
 
@@ -74,7 +74,7 @@ def _can_be_lazy(arguments: dict[str, Any]) -> bool:
     # Transformers allows the skip only if nothing, such as packing or a picture's block, is laid over the plain rule.
     if not arguments.get("allow_is_causal_skip", False) or torch.compiler.is_compiling():
         return False
-    if arguments["q_length"] <= SHORT or not kernels_apply(arguments["device"], arguments["dtype"]):
+    if arguments["q_length"] <= MAX_DENSE_TOKENS or not kernels_apply(arguments["device"], arguments["dtype"]):
         return False
     is_real = arguments["attention_mask"]
     if is_real is None:
@@ -142,7 +142,7 @@ class _BlockwiseAttention(torch.autograd.Function):
 
 def _needs_blocks(query: Tensor, key: Tensor, value: Tensor) -> bool:
     _, _, tokens, head_size = query.shape
-    if head_size <= MAX_FUSED_HEAD_SIZE or tokens <= SHORT or key.shape != value.shape:
+    if head_size <= MAX_FUSED_HEAD_SIZE or tokens <= MAX_DENSE_TOKENS or key.shape != value.shape:
         return False
     return not torch.compiler.is_compiling() and kernels_apply(query.device, query.dtype)
 

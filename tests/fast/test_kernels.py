@@ -14,8 +14,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from oblivion import Step3p5Config
 from oblivion.base_masks import LazyMask, attend_by_segment
 from oblivion.fast import switch
+from oblivion.modeling_step3p5 import PlainExperts, Router, clamped_glu
 from oblivion.omni_windows import Windows
-from oblivion.step3p5_experts import PlainExperts, Router, clamped_glu
 
 pytest.importorskip("triton")
 
