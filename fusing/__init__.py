@@ -1,1 +1,1 @@
-"""From a recipe and its parents to a checkpoint folder."""
+"""The commands that build checkpoints from other models: `scan`, `fuse`, `extract` and `attach`."""

@@ -1,98 +1,111 @@
-"""Two models read the same text, and their residual streams are compared.
+"""Tokenizes the same texts for two models, and finds the positions at which the two can be compared.
 
-Wherever one of the host's tokens ends on the same character as one of the donor's, the two have read the same prefix.
+The models are the host, which a fusion is built on, and a donor, which is fused into it. Their tokenizers may differ.
+Wherever a host token ends on the same character as a donor token, both models have read the same prefix of the text,
+and the two positions are "aligned". `fuse` and `scan` fit and score at those positions.
 """
 
 import itertools
 import random
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..base_errors import InputError
-from ..base_families import find_layers
 from ..checkpoints.source import Source
 from ..data.forms import Document
-from ..oblivion_block import stream_of
-from ..utils.models import context_length, input_device
+from ..utils.models import context_length
 
-TEXT_CHARACTERS = 2048  # about a row of training, so that a stitch meets the positions that it will serve
+# Documents are cut into texts of about the length of a training row, so that a fit sees the positions it will serve.
+TEXT_CHARACTERS = 2048
+
+
+class Targets(NamedTuple):
+    """Positions in a text, and the id of the token that follows each."""
+
+    positions: list[int]
+    next_ids: list[int]
+
+
+class SharedTargets(NamedTuple):
+    """The same next-token predictions, in the host's tokens and in the donor's. Losses on them are comparable."""
+
+    host: Targets
+    donor: Targets
 
 
 @dataclass
 class AlignedText:
-    """One text in both vocabularies. Token `host_at[n]` of the host ends with token `donor_at[n]` of the donor."""
+    """One text in both vocabularies. `host_positions[n]` is aligned with `donor_positions[n]`."""
 
     host_ids: list[int]
     donor_ids: list[int]
-    host_at: list[int]
-    donor_at: list[int]
+    host_positions: list[int]
+    donor_positions: list[int]
 
-
-def _token_ends(tokenizer: PreTrainedTokenizerBase, limit: int | None, text: str) -> tuple[list[int], dict[int, int]]:
-    """The tokens of `text`, and for each character offset the last token that ends there."""
-    encoded = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True, verbose=False)
-    ids, last = encoded.input_ids[:limit], {end: index for index, (_, end) in enumerate(encoded.offset_mapping)}
-    return ids, {end: index for end, index in last.items() if end > 0 and index < len(ids)}
+    def shared_targets(self) -> SharedTargets:
+        """The aligned positions whose next tokens are aligned too, and so spell the same characters."""
+        host = Targets([], [])
+        donor = Targets([], [])
+        aligned = zip(self.host_positions, self.donor_positions, strict=True)
+        for (host_position, donor_position), (host_next, donor_next) in itertools.pairwise(aligned):
+            if host_next == host_position + 1 and donor_next == donor_position + 1:
+                host.positions.append(host_position)
+                host.next_ids.append(self.host_ids[host_next])
+                donor.positions.append(donor_position)
+                donor.next_ids.append(self.donor_ids[donor_next])
+        return SharedTargets(host, donor)
 
 
 def align_texts(host: Source, donor: Source, documents: list[Document], tokens: int) -> list[AlignedText]:
-    """Texts from all over the documents, with `tokens` matched tokens between them, or as many as there are."""
-    readers = [(parent.tokenizer(), context_length(parent.config)) for parent in (host, donor)]
+    """Texts from all over the documents, with `tokens` aligned positions in all, or as many as there are."""
+    host_tokenizer = host.tokenizer()
+    donor_tokenizer = donor.tokenizer()
     texts = []
-    for text in _pieces(documents):
-        (host_ids, host_ends), (donor_ids, donor_ends) = (_token_ends(*reader, text) for reader in readers)
-        if ends := sorted(host_ends.keys() & donor_ends.keys())[:tokens]:
-            host_at, donor_at = [host_ends[end] for end in ends], [donor_ends[end] for end in ends]
-            texts.append(AlignedText(host_ids, donor_ids, host_at, donor_at))
-        if not (tokens := tokens - len(ends)):
+    remaining = tokens
+    for text in _shuffled_texts(documents):
+        host_ids, host_ends = _tokenize(host_tokenizer, text, context_length(host.config))
+        donor_ids, donor_ends = _tokenize(donor_tokenizer, text, context_length(donor.config))
+        shared_ends = sorted(host_ends.keys() & donor_ends.keys())[:remaining]
+        if not shared_ends:
+            continue
+        host_positions = [host_ends[end] for end in shared_ends]
+        donor_positions = [donor_ends[end] for end in shared_ends]
+        texts.append(AlignedText(host_ids, donor_ids, host_positions, donor_positions))
+        remaining -= len(shared_ends)
+        if remaining == 0:
             break
     if not texts:
-        raise InputError(f"The data has no token that {host.name} and {donor.name} end alike.")
+        raise InputError(f"The tokens of {host.name} and {donor.name} never end at the same place in the data.")
     return texts
 
 
-def _pieces(documents: list[Document]) -> Iterator[str]:
-    starts = [(text, at) for text in (x.words for x in documents) for at in range(0, len(text), TEXT_CHARACTERS)]
+def count_host_tokens(texts: list[AlignedText], vocab_size: int) -> Tensor:
+    """How often each of the host's tokens occurs in the texts, [vocab_size]."""
+    ids = [token_id for text in texts for token_id in text.host_ids]
+    return torch.tensor(ids).bincount(minlength=vocab_size)
+
+
+def _shuffled_texts(documents: list[Document]) -> Iterator[str]:
+    """The documents cut into texts of `TEXT_CHARACTERS`, in a random order that is the same on every run."""
+    starts = []
+    for document in documents:
+        words = document.words
+        starts += [(words, start) for start in range(0, len(words), TEXT_CHARACTERS)]
     random.Random(0).shuffle(starts)
-    return (text[at : at + TEXT_CHARACTERS] for text, at in starts)
+    for words, start in starts:
+        yield words[start : start + TEXT_CHARACTERS]
 
 
-def shared_targets(aligned: AlignedText) -> tuple[list[int], list[int]]:
-    """The positions, in each vocabulary, after which both go on with the same token."""
-    pairs = list(zip(aligned.host_at, aligned.donor_at, strict=True))
-    both = [(a, b) for (a, b), following in itertools.pairwise(pairs) if following == (a + 1, b + 1)]
-    return [a for a, _ in both], [b for _, b in both]
-
-
-def run(model: PreTrainedModel, ids: list[int]) -> Tensor:
-    """The logits for one text, [tokens, vocabulary]."""
-    return model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=False).logits[0]
-
-
-class _ReachedError(Exception):
-    """Ends a forward pass at the last layer of interest."""
-
-
-def streams(model: PreTrainedModel, ids: list[int], depths: Collection[int]) -> dict[int, Tensor]:
-    """The residual stream, [tokens, width], after each of these numbers of layers. No layer above them runs."""
-    seen, layers = {}, find_layers(model)[1]
-
-    def keep(depth: int, layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> None:
-        stream = stream_of(output) if depth else args[0] if args else kwargs["hidden_states"]
-        seen[depth] = stream[0].to("cpu", torch.float32, copy=True)
-        if depth == max(depths):
-            raise _ReachedError
-
-    with ExitStack() as hooks, suppress(_ReachedError):
-        for depth in depths:
-            register = layers[depth - 1].register_forward_hook if depth else layers[0].register_forward_pre_hook
-            hooks.enter_context(register(partial(keep, depth), with_kwargs=True))
-        run(model, ids)
-    return seen
+def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None) -> tuple[list[int], dict[int, int]]:
+    """The first `limit` token ids of `text`, and a map from a character offset to the position that ends there."""
+    encoded = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True, verbose=False)
+    ids = encoded.input_ids[:limit]
+    # The bytes of one character may be several tokens with the same end. The last has read the whole character.
+    last_positions = {end: position for position, (_, end) in enumerate(encoded.offset_mapping)}
+    # Tokens that the tokenizer adds, such as BOS, end at 0.
+    return ids, {end: position for end, position in last_positions.items() if end > 0 and position < len(ids)}

@@ -1,29 +1,44 @@
-"""`oblivion fuse`: copy the host and the donors' blocks into one checkpoint, and add fresh stitches."""
+"""`oblivion fuse`: build the checkpoint that a recipe describes.
+
+A fusion is a host model with seams. Each seam holds layers of a donor model, and joins them to the host in one or both
+of two ways: through stitches, learnt linear maps between the two residual streams, or by a vote, which mixes the
+donor's prediction into the host's. The host's and donors' tensors are copied one at a time, so without calibration no
+model is ever held in memory. A seam's own tensors start such that the fusion computes exactly what its host does,
+unless they are fitted on data, or the recipe names a file of trained ones.
+"""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ..base_errors import InputError, require_positive
 from ..checkpoints.loading import load_model, on_meta
 from ..checkpoints.parents import remember
 from ..checkpoints.source import Source
 from ..checkpoints.writer import HEAD_MAPS, ShardWriter, layout_of, overwrite, save_config
+from ..configuration_oblivion import OblivionConfig
 from ..data.documents import Documents
+from ..data.forms import Document
 from ..data.rows import RowMaker
 from ..modeling_oblivion import OblivionForCausalLM
 from ..utils.console import progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
-from .calibrate import calibrate_seams
-from .copies import HEAD_MAP, Checksums, Copies, Trained, copies_of, own_tensors
-from .plan import plan_fusion
+from .calibrate import Calibration, calibrate_cuts
+from .copies import Copies, list_copies, own_tensors
+from .extracted import TrainedSeam
+from .plan import Plan, plan_fusion
 from .projectors import rebuild_attached
-from .recipe import read_recipe
+from .recipe import Recipe, read_recipe
 from .selfcheck import self_check
-from .vocabulary import token_tables
+from .token_tables import build_token_tables
 from .vote_fit import fit_votes
+
+RANDOMLY_INITIALISED = ("input_stitch.weight", "hidden_stitch.weight")  # a seam's other tensors start at zero
+
+TensorsBySeam = dict[str, dict[str, Tensor]]  # by the name of the seam, and then by the tensor's name in the seam
 
 
 def fuse(
@@ -41,85 +56,167 @@ def fuse(
     Args:
         recipe: A YAML file, or a dict of the same shape.
         out: The folder to create. It appears only once it is complete.
-        calibrate: Data on which to fit the votes and the input stitches. Without it the fusion is its host.
+        calibrate: Data on which to fit the votes and the input stitches. Without it the fusion predicts exactly what
+            its host does.
         calibration_tokens: How many tokens the fit uses.
         column: The data's column to read, if it has none of the usual forms.
         device: Where the fit runs. By default, on the GPUs if there are any.
-        dtype: That of the fused weights, in place of the recipe's.
+        dtype: The dtype of the fused weights, in place of the recipe's.
     """
     require_positive(calibration_tokens=calibration_tokens)
-    parsed, out = read_recipe(recipe, dtype), require_new(out)
+    parsed = read_recipe(recipe, dtype)
+    out = require_new(out)
     if column is not None and calibrate is None:
         raise InputError("--column names a column of the data for --calibrate, and there is none.")
     if parsed.encoders:
         if calibrate is not None:
             raise InputError("This recipe has no seams, so there is nothing to calibrate.")
-        return rebuild_attached(parsed, out)
+        return rebuild_attached(parsed, parsed.encoders, out)
     documents = None if calibrate is None else Documents(calibrate, column).sample()
+
+    # Both the check and the tables fill in fields of the config, so they come before the model is built from it.
     plan = plan_fusion(parsed, device)
     self_check(plan)
-    tables = {
-        x.name: token_tables(x, plan.host.tokenizer(), plan.donors[x.name].tokenizer())
-        for x in plan.config.seams
-        if x.is_whole
-    }
+    seam_tensors = _token_tables(plan)
     model = on_meta(OblivionForCausalLM, plan.config)
-    layout = layout_of(model)
-    require_space(out, sum(x.nbytes for name, x in layout.items() if name not in model.all_tied_weights_keys))
-    trained = {x.name: Trained.read(Path(x.weights), model.seams[x.name]) for x in parsed.seams if x.weights}
-    fresh = [seam for seam in plan.config.seams if seam.name not in trained]
+    require_space(out, _checkpoint_bytes(model))
+    trained = _read_trained_seams(parsed, model)
+    untrained = [seam for seam in plan.config.seams if seam.name not in trained]
 
     with new_folder(out) as folder:
         plan.host.save_companions(folder)
-        copies = copies_of(plan, model)
-        for _, reader, names in copies:  # download what is needed, and find a damaged shard before writing
-            for shard in sorted(reader.shards(names)):
-                reader.source.open(shard)
-        fitted, head_maps = (
-            ({}, {}) if documents is None else calibrate_seams(plan, fresh, documents, calibration_tokens)
-        )
-        head_maps |= {name: x.tensors.pop(HEAD_MAP) for name, x in trained.items() if HEAD_MAP in x.tensors}
-        if head_maps:
-            (folder / HEAD_MAPS).parent.mkdir()
-            save_file(head_maps, folder / HEAD_MAPS)
-        for seam in model.config.seams:
-            seam.calibrated = trained[seam.name].about["calibrated"] if seam.name in trained else seam.name in fitted
-            seam.writes_after_media = seam.name not in trained or trained[seam.name].about["writes_after_media"]
-        given = tables | {name: {"input_stitch.weight": x} for name, x in fitted.items()}
-        _write(model, copies, given | {name: x.tensors for name, x in trained.items()}, trained, folder)
-        found = {"": remember(plan.host)} | {name: remember(donor) for name, donor in plan.donors.items()}
-        model.config.fingerprints = {name: x for name, x in found.items() if x}
+        copies = list_copies(plan, model)
+        _fetch_shards(copies)
+
+        calibration = Calibration()
+        if documents is not None:
+            calibration = calibrate_cuts(plan, untrained, documents, calibration_tokens)
+        for name, weight in calibration.input_stitches.items():
+            seam_tensors[name] = {"input_stitch.weight": weight}
+        for name, trained_seam in trained.items():
+            seam_tensors[name] = trained_seam.tensors
+
+        _write_head_maps(calibration, trained, folder)
+        _write_weights(model, copies, seam_tensors, trained, folder)
+        _record_seam_states(model.config, calibration, trained)
+        model.config.fingerprints = _remember_local_parents(plan)
         save_config(model, folder)
-        if documents is not None and (voters := [seam.name for seam in fresh if seam.votes]):
-            draft = Source(folder, device=device)
-            maker = RowMaker(draft, None)
-            overwrite(draft, fit_votes(load_model(draft, widen=True), voters, maker, documents, calibration_tokens))
+
+        voters = [seam.name for seam in untrained if seam.votes]
+        if documents is not None and voters:
+            _fit_saved_votes(Source(folder, device=device), voters, documents, calibration_tokens)
     return out
 
 
-def _write(
-    model: OblivionForCausalLM, copies: Copies, given: dict[str, dict], trained: dict[str, Trained], folder: Path
+def _token_tables(plan: Plan) -> TensorsBySeam:
+    """For each donor that reads the host's tokens, the tables that translate those into its own."""
+    tables = {}
+    for seam in plan.config.seams:
+        if seam.is_whole:
+            tables[seam.name] = build_token_tables(seam, plan.host.tokenizer(), plan.donors[seam.name].tokenizer())
+    return tables
+
+
+def _checkpoint_bytes(model: OblivionForCausalLM) -> int:
+    return sum(tensor.nbytes for name, tensor in layout_of(model).items() if name not in model.all_tied_weights_keys)
+
+
+def _read_trained_seams(recipe: Recipe, model: OblivionForCausalLM) -> dict[str, TrainedSeam]:
+    """The files from `oblivion extract` that the recipe names, by seam."""
+    trained = {}
+    for seam in recipe.seams:
+        if seam.weights:
+            trained[seam.name] = TrainedSeam.read(Path(seam.weights), model.seams[seam.name])
+    return trained
+
+
+def _fetch_shards(copies: Copies) -> None:
+    """Download the shards that are needed, and open each, so that a damaged one is found before the slow steps."""
+    for parent in copies.parents:
+        for shard in sorted(parent.reader.shards(parent.fused_names)):
+            parent.reader.source.open(shard)
+
+
+def _write_head_maps(calibration: Calibration, trained: dict[str, TrainedSeam], folder: Path) -> None:
+    """Save the matrices from calibration that only `train` reads. They are kept apart from the model's weights."""
+    head_maps = dict(calibration.head_maps)
+    for name, trained_seam in trained.items():
+        if trained_seam.head_map is not None:
+            head_maps[name] = trained_seam.head_map
+    if head_maps:
+        (folder / HEAD_MAPS).parent.mkdir()
+        save_file(head_maps, folder / HEAD_MAPS)
+
+
+def _write_weights(
+    model: OblivionForCausalLM,
+    copies: Copies,
+    seam_tensors: TensorsBySeam,
+    trained: dict[str, TrainedSeam],
+    folder: Path,
 ) -> None:
-    """`given` has tensors by seam. A seam's others start as they must for the fusion to be its host."""
-    writer, layout, checksums = ShardWriter(folder), layout_of(model), Checksums()
-    with progress(
-        "Writing weights", sum(layout[x].nbytes for _, _, names in copies for x in names.values())
-    ) as advance:
-        for role, reader, names in copies:
-            for name, tensor in reader.read(names):
-                if trained:
-                    checksums.add(role, name, tensor)
-                writer.add(names[name], tensor.to(layout[names[name]].dtype))
-                advance(layout[names[name]].nbytes)
-                del tensor  # before the next one is read
+    """Write the parents' tensors, and then the seams' own. Any that `seam_tensors` lacks gets its initial value."""
+    writer = ShardWriter(folder)
+    layout = layout_of(model)
+    _copy_parents(writer, layout, copies, with_checksums=bool(trained))
+    for seam_name, trained_seam in trained.items():
+        trained_seam.require_same_parents(copies, seam_name)
+
     generator = torch.Generator().manual_seed(0)  # so that a recipe always gives the same checkpoint
     for seam_name, seam in model.seams.items():
-        if seam_name in trained:
-            trained[seam_name].require_parents(checksums, seam_name)
-        for name, like in own_tensors(seam).items():
-            start = torch.zeros(like.shape)
-            if name in ("input_stitch.weight", "hidden_stitch.weight"):
-                start = torch.randn(like.shape, generator=generator) * like.shape[1] ** -0.5
-            whole_name = f"seams.{seam_name}.{name}"
-            writer.add(whole_name, given.get(seam_name, {}).get(name, start).to(layout[whole_name].dtype))
+        given = seam_tensors.get(seam_name, {})
+        for name, placeholder in own_tensors(seam).items():
+            # This is drawn even if it is not used, so that one seam's values do not depend on what others are given.
+            initial = _initial_value(name, placeholder.shape, generator)
+            fused_name = f"seams.{seam_name}.{name}"
+            writer.add(fused_name, given.get(name, initial).to(layout[fused_name].dtype))
     writer.finish()
+
+
+def _copy_parents(writer: ShardWriter, layout: dict[str, Tensor], copies: Copies, with_checksums: bool) -> None:
+    """Write each copied tensor in the dtype that it has in `layout`."""
+    total_bytes = sum(layout[name].nbytes for parent in copies.parents for name in parent.fused_names.values())
+    with progress("Writing weights", total_bytes) as advance:
+        for parent in copies.parents:
+            for name, tensor in parent.reader.read(parent.fused_names):
+                if with_checksums:
+                    parent.checksum.add(name, tensor)
+                fused_name = parent.fused_names[name]
+                writer.add(fused_name, tensor.to(layout[fused_name].dtype))
+                advance(layout[fused_name].nbytes)
+                del tensor  # to free its memory before the next one is read
+
+
+def _initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """A new seam's tensor. The output stitch and the vote's share start at zero, so the seam changes nothing."""
+    if name in RANDOMLY_INITIALISED:
+        fan_in = shape[1]
+        return torch.randn(shape, generator=generator) * fan_in**-0.5
+    return torch.zeros(shape)
+
+
+def _record_seam_states(config: OblivionConfig, calibration: Calibration, trained: dict[str, TrainedSeam]) -> None:
+    """Set the fields of each seam's config that depend on how its tensors were fitted or trained."""
+    for seam in config.seams:
+        if seam.name in trained:
+            seam.calibrated = trained[seam.name].calibrated
+            seam.writes_after_media = trained[seam.name].writes_after_media
+        else:
+            seam.calibrated = seam.name in calibration.input_stitches
+
+
+def _remember_local_parents(plan: Plan) -> dict[str, str]:
+    """The fingerprints by which parents that are local folders are found again: by seam, and under "" for the host."""
+    fingerprints = {}
+    for name, parent in {"": plan.host, **plan.donors}.items():
+        fingerprint = remember(parent)
+        if fingerprint:
+            fingerprints[name] = fingerprint
+    return fingerprints
+
+
+def _fit_saved_votes(fusion: Source, voters: list[str], documents: list[Document], tokens: int) -> None:
+    """Fit how much these seams' votes weigh. That runs the fusion itself, so it is loaded, and its files updated."""
+    maker = RowMaker(fusion, None)
+    fitted = fit_votes(load_model(fusion, widen=True), voters, maker, documents, tokens)
+    overwrite(fusion, fitted)

@@ -1,66 +1,117 @@
-"""A head map: the linear map from the donor's stream to the host's that best carries a vote for a token across.
+"""Solves a head map: a linear map from the donor's residual stream to the host's, from their two LM heads alone.
 
-It is solved from the two heads, over the tokens that both vocabularies spell alike. That covers words which a short
-training run never meets, so training offers it to the output stitch as one more direction in which to move.
+The host is the model that a fusion is built on, and the donor is the model that is fused into it. A donor state that
+raises the donor's logit for a token should map to a host state that raises the host's logit for that token. So the map
+is a regression between the rows of the two heads, over the tokens that both vocabularies spell alike.
+
+That covers words which a short training run never meets. `fuse` stores the map, and `train` offers it to the layer
+that writes the donor's output into the host, as one more direction in which to move. `scan` uses it to find the host
+layers at which a donor can help.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from accelerate.utils import align_module_device
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..oblivion_seam import rms_norm
-from .alignment import AlignedText, run, streams
+from .alignment import AlignedText, count_host_tokens
 from .ridge import Ridge
-from .vocabulary import Vocabulary
+from .streams import read_last_stream, text_logits
+from .vocabulary import REPLACEMENT_CHARACTER, Vocabulary
 
 PENALTY = 0.3
-ROWS = 8192  # of the heads, at a time
+ROWS_PER_CHUNK = 8192  # of a head, widened to fp32 at one time
+PSEUDOCOUNT = 0.05  # gives some weight to tokens that the texts lack
 
 
-def _is_text(spelling: bytes) -> bool:
-    return "\ufffd" not in spelling.decode(errors="replace")
+class _SharedTokens(NamedTuple):
+    """The ids, in each vocabulary, of the tokens that both spell alike."""
+
+    host_ids: Tensor
+    donor_ids: Tensor
 
 
-def _final_gains(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
-    """The final norm's weights, measured since families keep them differently. None if the head has another width."""
-    depth, read = model.config.get_text_config().num_hidden_layers, []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda head, args: read.append(args[0][0])):
-        run(model, ids)
-    x, y = rms_norm(streams(model, ids, [depth])[depth]), read[0].float().cpu()
-    if x.shape != y.shape:
+def solve_head_map(
+    host: PreTrainedModel,
+    host_tokenizer: PreTrainedTokenizerBase,
+    donor: PreTrainedModel,
+    donor_tokenizer: PreTrainedTokenizerBase,
+    texts: list[AlignedText],
+) -> Tensor | None:
+    """The map, [host width, donor width], or None if the heads cannot determine one.
+
+    Tokens that are common in `texts` weigh more in the fit.
+    """
+    longest = max(texts, key=lambda text: len(text.host_ids))
+    host_norm = _measure_final_norm(host, longest.host_ids)
+    donor_norm = _measure_final_norm(donor, longest.donor_ids)
+    if host_norm is None or donor_norm is None or not host_norm.any():
         return None
-    x = x - x.mean(0)
-    return (x * y).sum(0) / x.square().sum(0).clamp_min(1e-12)
 
-
-def _votes(model: PreTrainedModel, gains: Tensor, ids: Tensor, weights: Tensor) -> Iterator[Tensor]:
-    """The head's rows for these tokens as they act on the stream, less their mean, which no softmax sees."""
-    with align_module_device(head := model.get_output_embeddings(), "cpu"):
-        rows = head.weight[ids]
-    mean = sum(w @ part.float() for w, part in zip(weights.split(ROWS), rows.split(ROWS), strict=True)) / weights.sum()
-    return ((part.float() - mean) * gains for part in rows.split(ROWS))
-
-
-def solve_head_map(models: tuple[Any, Any], tokenizers: tuple[Any, Any], texts: list[AlignedText]) -> Tensor | None:
-    """[host width, donor width], or None if the parents give nothing to go by. Each pair is host, then donor."""
-    longest = max(texts, key=lambda aligned: len(aligned.host_ids))
-    gains = [_final_gains(*pair) for pair in zip(models, (longest.host_ids, longest.donor_ids), strict=True)]
-    sizes = [len(model.get_output_embeddings().weight) for model in models]
-    host_ids, donor_ids = (Vocabulary(*pair).id_of for pair in zip(tokenizers, sizes, strict=True))
-    shared = torch.tensor(
-        [(id, donor_ids[text]) for text, id in host_ids.items() if text in donor_ids and _is_text(text)]
-    )
-    host_gains, donor_gains = gains
-    if host_gains is None or donor_gains is None or not host_gains.any() or len(shared) < len(host_gains):
+    host_size = len(host.get_output_embeddings().weight)
+    donor_size = len(donor.get_output_embeddings().weight)
+    shared = _shared_tokens(Vocabulary(host_tokenizer, host_size), Vocabulary(donor_tokenizer, donor_size))
+    if len(shared.host_ids) < len(host_norm):  # fewer samples than the stream is wide
         return None
-    counts = torch.tensor([id for aligned in texts for id in aligned.host_ids]).bincount(minlength=sizes[0])
-    weights = (counts[shared[:, 0]] + 0.05).sqrt()
-    ridge = Ridge(len(host_gains), len(donor_gains))
-    votes = _votes(models[0], host_gains, shared[:, 0], weights), _votes(models[1], donor_gains, shared[:, 1], weights)
-    for samples in zip(*votes, weights.split(ROWS), strict=True):
-        ridge.add(*samples)
+
+    counts = count_host_tokens(texts, host_size)
+    weights = (counts[shared.host_ids] + PSEUDOCOUNT).sqrt()
+    host_chunks = _head_rows(host, host_norm, shared.host_ids, weights)
+    donor_chunks = _head_rows(donor, donor_norm, shared.donor_ids, weights)
+    ridge = Ridge(len(host_norm), len(donor_norm))
+    for host_rows, donor_rows, row_weights in zip(
+        host_chunks, donor_chunks, weights.split(ROWS_PER_CHUNK), strict=True
+    ):
+        ridge.add(host_rows, donor_rows, row_weights)
+    # The fit gives W with donor_row = W host_row. A donor state s then has the logit s·(W host_row), which is the
+    # logit of the host state Wᵀs. So states are mapped by the transpose.
     return ridge.solve(PENALTY).T.contiguous()
+
+
+def _shared_tokens(host: Vocabulary, donor: Vocabulary) -> _SharedTokens:
+    host_ids = []
+    donor_ids = []
+    for spelling, host_id in host.id_of.items():
+        is_whole_characters = REPLACEMENT_CHARACTER not in spelling.decode(errors="replace")
+        if is_whole_characters and spelling in donor.id_of:
+            host_ids.append(host_id)
+            donor_ids.append(donor.id_of[spelling])
+    return _SharedTokens(torch.tensor(host_ids), torch.tensor(donor_ids))
+
+
+def _measure_final_norm(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
+    """The final norm's weight, [width], or None if the head does not read states of the stream's width.
+
+    Families store that weight in different ways, so it is measured: it is the slope of each channel of the head's
+    input against the same channel of the normalised stream.
+    """
+    head_inputs = []
+
+    def record(head: nn.Module, args: tuple) -> None:
+        head_inputs.append(args[0][0])
+
+    with model.get_output_embeddings().register_forward_pre_hook(record):
+        text_logits(model, ids)
+    head_input = head_inputs[0].float().cpu()
+    normed = rms_norm(read_last_stream(model, ids))
+    if normed.shape != head_input.shape:
+        return None
+    centred = normed - normed.mean(0)
+    return (centred * head_input).sum(0) / centred.square().sum(0).clamp_min(1e-12)
+
+
+def _head_rows(model: PreTrainedModel, norm_weight: Tensor, ids: Tensor, weights: Tensor) -> Iterator[Tensor]:
+    """Chunks of the head's rows for these tokens, with the final norm's weight folded in.
+
+    The rows' weighted mean is taken off. It moves all logits alike, so a softmax ignores it.
+    """
+    head = model.get_output_embeddings()
+    with align_module_device(head, "cpu"):
+        chunks = head.weight[ids].split(ROWS_PER_CHUNK)
+    weighted_chunks = zip(weights.split(ROWS_PER_CHUNK), chunks, strict=True)
+    mean = sum(row_weights @ rows.float() for row_weights, rows in weighted_chunks) / weights.sum()
+    return ((rows.float() - mean) * norm_weight for rows in chunks)

@@ -1,12 +1,15 @@
-"""A model with attached encoders, as a recipe and its projectors alone, and back again."""
+"""`oblivion extract` and `oblivion fuse` for a text model to which `oblivion attach` gave pretrained encoders.
 
-import json
+The only trained tensors of such a model are its projectors, which map each encoder's output to the text embeddings.
+All the others can be made again from its parents, the text model and the encoders. So it is shared as a recipe that
+names the parents and one file of projectors, with a checksum of the rest.
+"""
+
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..base_errors import InputError
@@ -16,56 +19,89 @@ from ..checkpoints.source import Source
 from ..utils.files import PathLike
 from .attach import Attachment
 from .attach_encoders import Encoders
-from .copies import Checksums, read_extracted
-from .recipe import Recipe
+from .copies import Checksum
+from .extracted import read_extracted, shapes_of, write_extracted
+from .recipe import EncodersRecipe, Recipe
 
-FILE, PREFIX = "projectors.safetensors", "model.projectors."
+PROJECTORS_FILE = "projectors.safetensors"
+PROJECTOR_PREFIX = "model.projectors."
 
 
-def extract_projectors(source: Source, parents: Sequence[PathLike], folder: Path) -> dict[str, Any]:
-    """Write them into `folder`, and return the recipe."""
+def extract_projectors(source: Source, parent_folders: Sequence[PathLike], folder: Path) -> dict[str, Any]:
+    """Write the model's projectors into `folder`, and return the recipe that rebuilds it."""
     if not source.config.origins:
         raise InputError(f"{source.credit} does not say where its parts came from. Share it whole.")
-    found = {role: locate(source, f"{role} model", parents, **x) for role, x in source.config.origins.items()}
-    text, tokens = found.pop("text"), source.config.image_tokens if "vision" in found else None
-    reader, checksums, projectors = Reader(source), Checksums(), {}
-    for name, tensor in Attachment(text, Encoders(found, tokens)).tensors():
-        ((_, ours),) = reader.read([name])
-        if name.startswith(PREFIX):
-            projectors[name] = ours
-        elif not torch.equal(tensor, ours):
-            raise InputError(f"{name} is not as its parent has it, as after --lora or --full. Share the model whole.")
+    parents = {}
+    for role, origin in source.config.origins.items():
+        parents[role] = locate(source, f"{role} model", parent_folders, **origin)
+    text_model = parents["text"]
+    encoders = {role: parent for role, parent in parents.items() if role != "text"}
+    image_tokens = source.config.image_tokens if "vision" in encoders else None
+
+    # Attach the encoders again, to see that all but the projectors is as `attach` left it.
+    reader = Reader(source)
+    checksum = Checksum()
+    projectors = {}
+    for name, original in Attachment(text_model, Encoders(encoders, image_tokens)).tensors():
+        [(_, stored)] = reader.read([name])
+        if name.startswith(PROJECTOR_PREFIX):
+            projectors[name] = stored
+        elif torch.equal(original, stored):
+            checksum.add(name, original)
         else:
-            checksums.add(None, name, tensor)
-    save_file(
-        projectors,
-        folder / FILE,
-        {"oblivion": json.dumps({"format_version": 1, "parents": checksums.of(None), "image_tokens": tokens})},
-    )
-    encoders: dict[str, Any] = {"image_tokens": tokens, "weights": FILE}
-    for sense, encoder in found.items():
-        encoders |= {sense: encoder.location, f"{sense}_revision": encoder.revision}
-    recipe = {"host": text.location, "revision": text.revision, "encoders": {k: x for k, x in encoders.items() if x}}
-    return {key: x for key, x in recipe.items() if x} | {"seams": []}
+            raise InputError(
+                f"{name} differs from its parent's, as it does after --lora or --full. Share the model whole."
+            )
+
+    metadata = {"parents": checksum.hexdigest(), "image_tokens": image_tokens}
+    write_extracted(folder / PROJECTORS_FILE, projectors, metadata)
+    return _recipe(text_model, encoders, image_tokens)
 
 
-def rebuild_attached(recipe: Recipe, out: Path) -> Path:
-    """What `attach` makes of the recipe's host and `encoders`, with their trained projectors."""
-    given: Any = recipe.encoders
-    sources = {x: Source(getattr(given, x), getattr(given, f"{x}_revision")) for x in given.senses()}
-    attachment = Attachment(Source(recipe.host, recipe.revision), Encoders(sources, given.image_tokens))
-    trained, about = read_extracted(Path(given.weights))
-    wanted = {name: x.shape for name, x in attachment.layout.items() if name.startswith(PREFIX)}
-    if wanted != {name: x.shape for name, x in trained.items()} or about.get("image_tokens") != given.image_tokens:
-        raise InputError(f"{given.weights} was trained with other encoders, another host or other image_tokens.")
+def _recipe(text_model: Source, encoders: dict[str, Source], image_tokens: int | None) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    if image_tokens:
+        section["image_tokens"] = image_tokens
+    section["weights"] = PROJECTORS_FILE
+    for modality, encoder in encoders.items():
+        section[modality] = encoder.location
+        if encoder.revision:
+            section[f"{modality}_revision"] = encoder.revision
+
+    recipe: dict[str, Any] = {"host": text_model.location}
+    if text_model.revision:
+        recipe["revision"] = text_model.revision
+    recipe["encoders"] = section
+    recipe["seams"] = []
+    return recipe
+
+
+def rebuild_attached(recipe: Recipe, encoders: EncodersRecipe, out: Path) -> Path:
+    """Attach the recipe's `encoders` to its text model, with their trained projectors, in the new folder `out`."""
+    sources = {}
+    if encoders.vision:
+        sources["vision"] = Source(encoders.vision, encoders.vision_revision)
+    if encoders.audio:
+        sources["audio"] = Source(encoders.audio, encoders.audio_revision)
+    attachment = Attachment(Source(recipe.host, recipe.revision), Encoders(sources, encoders.image_tokens))
+
+    projectors, metadata = read_extracted(Path(encoders.weights))
+    expected = {name: tensor for name, tensor in attachment.layout.items() if name.startswith(PROJECTOR_PREFIX)}
+    if shapes_of(projectors) != shapes_of(expected) or metadata.get("image_tokens") != encoders.image_tokens:
+        raise InputError(f"{encoders.weights} was trained with other encoders, another host or other image_tokens.")
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        checksums = Checksums()
+        checksum = Checksum()
         for name, tensor in attachment.tensors():
-            if name not in trained:
-                checksums.add(None, name, tensor)
-            yield name, trained.get(name, tensor)
-        if checksums.of(None) != about.get("parents"):
-            raise InputError(f"{given.weights} was trained with another host or encoder: the weights are not the same.")
+            if name in projectors:
+                yield name, projectors[name]
+            else:
+                checksum.add(name, tensor)
+                yield name, tensor
+        # This is raised while the folder is being written, so the folder never appears.
+        if checksum.hexdigest() != metadata.get("parents"):
+            raise InputError(
+                f"{encoders.weights} was trained with another host or encoder: the weights are not the same."
+            )
 
     return attachment.write(out, tensors())

@@ -1,67 +1,93 @@
-"""The way out of a seam: how much of a donor's advice the host's upper layers pass on to its head.
+"""Measures, for `oblivion scan`, how much of what is added after each host layer reaches the host's prediction.
 
-An early host layer feeds a donor best, since its stream still spells the tokens, but what is added there drowns in the
-layers above. So the donor's own last stream is added through the head map after each layer, and the host is scored.
+The host is the model to improve, and the donor is a model whose layers might be run between two of the host's. An
+early host layer feeds those best, because its residual stream still spells the tokens. But what is added to the stream
+there is drowned out by the layers above.
+
+So the host is given good "advice" after each layer in turn: the donor's own final stream, mapped to the host's width.
+A layer's sensitivity is how far that lowers the host's loss, as a share of the most that it does at any layer.
 """
-
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 
-from ..base_families import find_layers
 from ..checkpoints.loading import fast_precision
 from ..oblivion_block import with_stream
 from ..oblivion_seam import rms_norm
 from ..utils.console import progress
-from .alignment import AlignedText, streams
+from .alignment import AlignedText
+from .scan_trial import Trial
+from .streams import decoder_layers, read_last_stream
 
-STRENGTHS = 0.125, 0.25, 0.5, 1.0  # of the advice, relative to the stream's spread
-
-
-def _advice(donor: PreTrainedModel, head_map: Tensor, texts: list[AlignedText]) -> list[Tensor]:
-    """For each text, [host tokens, host width] at a spread of 1. It is zero where no token of the donor's ends."""
-    end = donor.config.get_text_config().num_hidden_layers
-    with fast_precision(donor):
-        last = [streams(donor, aligned.donor_ids, [end])[end][aligned.donor_at] for aligned in texts]
-    votes = F.linear(rms_norm(torch.cat(last)), head_map)
-    votes = (votes - votes.mean(0)) / votes.std(0).median().clamp_min(1e-12)
-    return [
-        votes.new_zeros(len(aligned.host_ids), len(head_map)).index_copy(0, torch.tensor(aligned.host_at), own)
-        for aligned, own in zip(texts, votes.split([len(x) for x in last]), strict=True)
-    ]
+STRENGTHS = (0.125, 0.25, 0.5, 1.0)  # the advice's standard deviation, relative to that of the host's stream
 
 
-def measure_sensitivity(
-    host: PreTrainedModel,
-    donor: PreTrainedModel,
-    head_map: Tensor,
-    texts: list[AlignedText],
-    layers: list[int],
-    loss: Callable[[AlignedText], float],
-    plain: float,
-) -> dict[int, float]:
-    """By how much advice after each of these layers lowers the host's `loss`, whose sum is otherwise `plain`."""
-    advice = _advice(donor, head_map, texts)
+def measure_sensitivity(trial: Trial, layers: list[int], head_map: Tensor | None, host_loss: float) -> dict[int, float]:
+    """The sensitivity of each of these host layers, from 0 to 1. If no advice helps anywhere, all are 1.
 
-    def advised(layer: int, aligned: AlignedText, update: Tensor) -> float:
-        def add(stream: Tensor) -> Tensor:
-            return stream + stream[0].float().std(0, correction=0).median() * update.to(stream)
-
-        with find_layers(host)[1][layer].register_forward_hook(lambda _, args, output: with_stream(output, add)):
-            return loss(aligned)
-
+    Args:
+        trial: The models, and the held-out texts on which the host is scored.
+        layers: The host layers after which to add advice.
+        head_map: The linear map from the donor's stream to the host's, [host width, donor width], if there is one.
+        host_loss: The host's loss without advice.
+    """
+    if head_map is None:
+        return dict.fromkeys(layers, 1.0)
+    advice = _donor_advice(trial, head_map)
     gains = {}
-    with progress("Scoring the way out", len(layers)) as advance:
+    with progress("Scoring the host's layers", len(layers)) as advance:
         for layer in layers:
-            best = plain
-            for strength in STRENGTHS:
-                tried = sum(advised(layer, x, strength * own) for x, own in zip(texts, advice, strict=True))
-                if tried > best:  # past the best strength, it only gets worse
-                    break
-                best = tried
-            gains[layer] = plain - best
+            gains[layer] = host_loss - _lowest_loss(trial, layer, advice, host_loss)
             advance(1)
-    return gains
+    largest_gain = max(gains.values())
+    if largest_gain == 0:
+        return dict.fromkeys(layers, 1.0)
+    return {layer: gain / largest_gain for layer, gain in gains.items()}
+
+
+def _donor_advice(trial: Trial, head_map: Tensor) -> list[Tensor]:
+    """For each held-out text, [host tokens, host width], with a standard deviation of 1 in the median channel.
+
+    It is zero at a host token where no token of the donor's ends.
+    """
+    with fast_precision(trial.donor):
+        streams = [read_last_stream(trial.donor, text.donor_ids)[text.donor_positions] for text in trial.held_out]
+    mapped = F.linear(rms_norm(torch.cat(streams)), head_map)
+    standardised = (mapped - mapped.mean(0)) / mapped.std(0).median().clamp_min(1e-12)
+
+    advice = []
+    lengths = [len(stream) for stream in streams]
+    for text, rows in zip(trial.held_out, standardised.split(lengths), strict=True):
+        text_advice = rows.new_zeros(len(text.host_ids), rows.shape[1])
+        text_advice[text.host_positions] = rows
+        advice.append(text_advice)
+    return advice
+
+
+def _lowest_loss(trial: Trial, layer: int, advice: list[Tensor], host_loss: float) -> float:
+    """The host's loss with advice after this layer at its best strength, which may be none."""
+    lowest = host_loss
+    for strength in STRENGTHS:
+        loss = sum(
+            _advised_loss(trial, layer, text, strength * text_advice)
+            for text, text_advice in zip(trial.held_out, advice, strict=True)
+        )
+        if loss > lowest:  # past the best strength, it only gets worse
+            break
+        lowest = loss
+    return lowest
+
+
+def _advised_loss(trial: Trial, layer: int, text: AlignedText, advice: Tensor) -> float:
+    """What `text` contributes to the host's loss, with the advice added to its stream after this layer."""
+
+    def add_advice(stream: Tensor) -> Tensor:
+        typical_spread = stream[0].float().std(0, correction=0).median()
+        return stream + typical_spread * advice.to(stream)
+
+    def hook(module: nn.Module, args: tuple, output: Tensor | tuple) -> Tensor | tuple:
+        return with_stream(output, add_advice)
+
+    with decoder_layers(trial.host)[layer].register_forward_hook(hook):
+        return trial.host_loss_from(text)

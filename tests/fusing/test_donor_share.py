@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.fusing.ridge import Ridge, outliers_down
-from oblivion.fusing.scan_report import Scan, weigh_choices
+from oblivion.fusing.ridge import Ridge, outlier_weights
+from oblivion.fusing.scan_report import Scan, compare_choices
 from oblivion.modeling_oblivion import HEAD_MAPS
 from oblivion.oblivion_seam import Seam
 from oblivion.training import train as training
@@ -118,15 +118,17 @@ def test_a_budget_shortens_the_blocks(parents, expert, texts):
 )
 def test_a_gain_that_only_the_budget_bars_is_not_called_nothing(vote, cut, said):
     losses = {way: loss + torch.rand(640) for way, loss in {"vote": vote, "donor": 3, "cut": cut}.items()}
-    weighed = weigh_choices(2 + torch.rand(640), losses, dict.fromkeys(losses, 1), {"vote": "over the budget"})
-    assert said in Scan("host", "donor", "name", [], {}, 2, 3, 640, **weighed).verdict
+    compared = compare_choices(2 + torch.rand(640), losses, dict.fromkeys(losses, 1), {"vote": "over the budget"})
+    assert said in Scan("host", "donor", "name", [], {}, 2, 3, 640, **compared._asdict()).verdict
 
 
 def test_one_huge_token_does_not_decide_the_fit():
     x, want = torch.randn(2000, 8), torch.randn(5, 8)
     y = x @ want.T
     y[7] = 1e4
-    tiny.close(Ridge(8, 5).add(x, y, outliers_down(y)).solve(), want, 0.01)
+    ridge = Ridge(8, 5)
+    ridge.add(x, y, outlier_weights(y))
+    tiny.close(ridge.solve(), want, 0.01)
 
 
 def test_a_readout_undoes_a_change_of_basis(parents, texts, tmp_path):
