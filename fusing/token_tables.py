@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..base_chat import opening
+from ..base_chat import bos_ids
 from ..configuration_oblivion import SeamConfig
 from ..oblivion_tokens import PIECES
 from .vocabulary import Vocabulary
@@ -42,7 +42,7 @@ class _Roles(NamedTuple):
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "_Roles":
-        return cls(opening(vocabulary.tokenizer), vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn())
+        return cls(bos_ids(vocabulary.tokenizer), vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn())
 
 
 def build_token_tables(
