@@ -94,11 +94,11 @@ def _shuffled_texts(documents: list[Document]) -> Iterator[str]:
     """The documents cut into texts of `TEXT_CHARACTERS`, in a random order that is the same on every run."""
     starts = []
     for document in documents:
-        words = document.words
-        starts += [(words, start) for start in range(0, len(words), TEXT_CHARACTERS)]
+        text = document.plain_text
+        starts += [(text, start) for start in range(0, len(text), TEXT_CHARACTERS)]
     random.Random(0).shuffle(starts)
-    for words, start in starts:
-        yield words[start : start + TEXT_CHARACTERS]
+    for text, start in starts:
+        yield text[start : start + TEXT_CHARACTERS]
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None) -> tuple[list[int], dict[int, int]]:

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base_chat import PLAIN_TEMPLATE
-from ..base_errors import InputError, blaming
+from ..base_errors import InputError, as_input_error
 from ..base_families import language_model_class
-from ..checkpoints.loading import on_meta
-from ..checkpoints.parents import remember
+from ..checkpoints.loading import build_on_meta
+from ..checkpoints.parents import remember_parent
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source, processor_class
 from ..checkpoints.writer import ShardWriter, copy_calibration, layout_of, save_config
@@ -93,7 +93,7 @@ def attach(
         encoders = {modality: Source(name) for modality, name in names.items() if name is not None}
         attachment = Attachment(source, Encoders(encoders, image_tokens))
     else:
-        with blaming("The towers"):
+        with as_input_error("The towers"):
             tower_source = None if towers is None else Source(towers)
             attachment = Attachment(source, MuseTowers(tower_source, vision, audio))
         if towers is None:
@@ -130,12 +130,12 @@ class Attachment:
         placeholder_ids = _extend_tokenizer(tokenizer, towers.config_class.model_type)
         self.reader = Reader(source)
 
-        with blaming("The towers"):
+        with as_input_error("The towers"):
             wrapper_config = self._wrapper_config(len(tokenizer), placeholder_ids)
             self.processor = towers.processor(tokenizer, wrapper_config)
             self.added_modules = _without_text_model(wrapper_config)
         config = self._checkpoint_config(wrapper_config)
-        self.model = on_meta(language_model_class(config), config)
+        self.model = build_on_meta(language_model_class(config), config)
         self.layout = layout_of(self.model)
 
     def _wrapper_config(self, token_count: int, placeholder_ids: dict[str, int]) -> PreTrainedConfig:
@@ -250,7 +250,7 @@ def _extend_tokenizer(tokenizer: PreTrainedTokenizerBase, model_type: str) -> di
 
 def _without_text_model(wrapper_config: PreTrainedConfig) -> PreTrainedModel:
     """The multimodal model on the meta device, with only the modules that the text model lacks."""
-    wrapper = on_meta(language_model_class(wrapper_config), wrapper_config)
+    wrapper = build_on_meta(language_model_class(wrapper_config), wrapper_config)
     wrapper.model.language_model = nn.Identity()
     wrapper.lm_head = nn.Identity()
     wrapper.all_tied_weights_keys = {}
@@ -258,7 +258,7 @@ def _without_text_model(wrapper_config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def _origin(source: Source) -> dict[str, str | None]:
-    return {"name": source.credit, "revision": source.revision, "fingerprint": remember(source)}
+    return {"name": source.credit, "revision": source.revision, "fingerprint": remember_parent(source)}
 
 
 @torch.no_grad()
@@ -267,7 +267,7 @@ def _embedding_rms(reader: Reader) -> float:
 
     Some families scale or normalise inside the embedding module, so that module is run, on a sample of its rows.
     """
-    model = on_meta(type(reader.model), reader.model.config)
+    model = build_on_meta(type(reader.model), reader.model.config)
     embeddings = model.get_input_embeddings()
     local_name_of = {parameter: name for name, parameter in embeddings.named_parameters()}
     local_names = {name: local_name_of[weight] for name, weight in model.named_parameters() if weight in local_name_of}

@@ -20,12 +20,12 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..attached_encoders import AudioEncoder, VisionEncoder
 from ..base_config import require
-from ..base_errors import InputError, blaming
+from ..base_errors import InputError, as_input_error
 from ..base_private import name_some
 from ..checkpoints.source import Source, processor_class
 from ..configuration_attached import AttachedConfig
+from ..modeling_attached import WHISPER_STRIDE, AudioEncoder, VisionEncoder
 from .miniature import assign_weight, initialise_rest
 from .selfcheck import checking_as, is_close
 
@@ -34,7 +34,6 @@ if TYPE_CHECKING:  # importing it needs the `media` extra
 
 ROLES = {"vision": "a vision encoder", "audio": "an audio encoder"}  # by modality, for messages
 AUDIO_MODEL_TYPES = ("whisper", "wav2vec2", "hubert", "wavlm")
-WHISPER_STRIDE = 2  # steps of the spectrogram in each frame of Whisper's output
 # These settings served the encoder's own training or its own checkpoint, and are turned off.
 CONFIG_OVERRIDES = {
     "mask_time_prob": 0.0,
@@ -124,7 +123,7 @@ def _load_stock_encoder(source: Source, modality: str, like: PreTrainedModel) ->
     The files are mapped into memory, so the rest of the checkpoint stays on the disk.
     """
     source.fetch_weights()
-    with blaming(source.name):
+    with as_input_error(source.name):
         whole_model, loading_info = AutoModel.from_pretrained(
             source.name,
             revision=source.revision,

@@ -15,14 +15,14 @@ import yaml
 from ..base_errors import InputError
 from ..checkpoints.parents import find_parent
 from ..checkpoints.reader import Reader
-from ..checkpoints.source import Source
+from ..checkpoints.source import ModelLike, Source
 from ..modeling_oblivion import HEAD_MAPS
 from ..utils.console import progress
 from ..utils.files import PathLike, new_folder, read_tensors, require_new
 from ..utils.models import seams_of
 from .copies import Copies, list_copies, own_tensors
 from .extracted import TrainedSeam, placement_of
-from .plan import ModelLike, Plan
+from .plan import Plan
 from .projectors import extract_projectors
 from .recipe import recipe_of
 

@@ -15,15 +15,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..base_errors import InputError, require_positive
-from ..checkpoints.loading import load_model, on_meta
-from ..checkpoints.parents import remember
+from ..checkpoints.loading import build_on_meta, load_model
+from ..checkpoints.parents import remember_parent
 from ..checkpoints.source import Source
-from ..checkpoints.writer import HEAD_MAPS, ShardWriter, layout_of, overwrite, save_config
+from ..checkpoints.writer import ShardWriter, layout_of, overwrite_tensors, save_config
 from ..configuration_oblivion import OblivionConfig
 from ..data.documents import Documents
 from ..data.forms import Document
 from ..data.rows import RowMaker
-from ..modeling_oblivion import OblivionForCausalLM
+from ..modeling_oblivion import HEAD_MAPS, OblivionForCausalLM
 from ..utils.console import progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
 from .calibrate import Calibration, calibrate_cuts
@@ -45,7 +45,7 @@ def fuse(
     recipe: PathLike | dict[str, Any],
     out: PathLike,
     *,
-    calibrate: Any = None,
+    calibrate: object = None,
     calibration_tokens: int = 65_536,
     column: str | None = None,
     device: str | None = None,
@@ -78,7 +78,7 @@ def fuse(
     plan = plan_fusion(parsed, device)
     self_check(plan)
     seam_tensors = _token_tables(plan)
-    model = on_meta(OblivionForCausalLM, plan.config)
+    model = build_on_meta(OblivionForCausalLM, plan.config)
     require_space(out, _checkpoint_bytes(model))
     trained = _read_trained_seams(parsed, model)
     untrained = [seam for seam in plan.config.seams if seam.name not in trained]
@@ -209,7 +209,7 @@ def _remember_local_parents(plan: Plan) -> dict[str, str]:
     """The fingerprints by which parents that are local folders are found again: by seam, and under "" for the host."""
     fingerprints = {}
     for name, parent in {"": plan.host, **plan.donors}.items():
-        fingerprint = remember(parent)
+        fingerprint = remember_parent(parent)
         if fingerprint:
             fingerprints[name] = fingerprint
     return fingerprints
@@ -219,4 +219,4 @@ def _fit_saved_votes(fusion: Source, voters: list[str], documents: list[Document
     """Fit how much these seams' votes weigh. That runs the fusion itself, so it is loaded, and its files updated."""
     maker = RowMaker(fusion, None)
     fitted = fit_votes(load_model(fusion, widen=True), voters, maker, documents, tokens)
-    overwrite(fusion, fitted)
+    overwrite_tensors(fusion, fitted)

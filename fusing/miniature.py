@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..base_families import build_config, language_model_class
-from ..checkpoints.loading import on_meta
+from ..checkpoints.loading import build_on_meta
 
 VOCAB_SIZE = 256
 WINDOW = 4  # of sliding or chunked layers, in tokens. A short input then crosses its edge
@@ -77,7 +77,7 @@ def _resize(config: PreTrainedConfig, sizes: dict[str, int]) -> PreTrainedConfig
 
 def _build_and_try(config: PreTrainedConfig) -> PreTrainedModel:
     """A random model, which has run on three tokens without an error."""
-    model = randomise(on_meta(language_model_class(config), config, dtype=torch.float32))
+    model = randomise(build_on_meta(language_model_class(config), config, dtype=torch.float32))
     model(input_ids=torch.arange(FIRST_PLAIN_TOKEN, FIRST_PLAIN_TOKEN + 3)[None], use_cache=False)
     return model
 

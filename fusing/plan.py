@@ -6,17 +6,11 @@ joins a donor to the host. `fuse`, `scan` and `inspect` all start from such a pl
 
 from dataclasses import dataclass
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
-
-from ..base_errors import InputError, blaming
+from ..base_errors import InputError, as_input_error
 from ..base_families import language_model_class
-from ..checkpoints.source import Source
+from ..checkpoints.source import ModelLike, Source
 from ..configuration_oblivion import OblivionConfig
-from ..utils.files import PathLike
 from .recipe import Recipe
-
-# A folder or Hub id, a loaded model, or a loaded model with its tokenizer or processor.
-ModelLike = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]
 
 
 @dataclass
@@ -64,6 +58,6 @@ def _open_parent(parent: ModelLike | Source, revision: str | None, device: str |
         raise InputError(f"{source.name} is itself a fusion. List all the seams in one recipe instead.")
     if source.fields.get("quantization_config"):
         raise InputError(f"{source.name} is quantised. Fuse its full-precision checkpoint instead.")
-    with blaming(source.name):
+    with as_input_error(source.name):
         language_model_class(source.config)  # raises unless it is a decoder-only language model
     return source

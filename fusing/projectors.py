@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base_errors import InputError
-from ..checkpoints.parents import locate
+from ..checkpoints.parents import locate_parent
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..utils.files import PathLike
@@ -33,7 +33,7 @@ def extract_projectors(source: Source, parent_folders: Sequence[PathLike], folde
         raise InputError(f"{source.credit} does not say where its parts came from. Share it whole.")
     parents = {}
     for role, origin in source.config.origins.items():
-        parents[role] = locate(source, f"{role} model", parent_folders, **origin)
+        parents[role] = locate_parent(source, f"{role} model", parent_folders, **origin)
     text_model = parents["text"]
     encoders = {role: parent for role, parent in parents.items() if role != "text"}
     image_tokens = source.config.image_tokens if "vision" in encoders else None

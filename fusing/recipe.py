@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from ..utils.files import PathLike, read_text
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ class _TextLoader(yaml.BaseLoader):
 
     depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
@@ -175,7 +175,7 @@ def _load_yaml(path: Path) -> Any:
     try:
         return yaml.load(read_text(path, MAX_BYTES), _TextLoader)
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not a valid recipe: {brief(error)}") from None
+        raise InputError(f"{path} is not a valid recipe: {summarize_error(error)}") from None
 
 
 def _refuse_mergekit(fields: dict[str, Any], label: str) -> None:

@@ -13,7 +13,6 @@ data's token frequencies, which anything fitted on the data learns without a don
 
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -21,13 +20,13 @@ from transformers import PreTrainedModel
 
 from ..base_errors import InputError, require_positive
 from ..checkpoints.loading import load_model
-from ..checkpoints.source import Source
+from ..checkpoints.source import ModelLike, Source
 from ..data.documents import Documents
 from ..utils.files import PathLike, require_new, write_text
 from ..utils.models import modalities
 from .alignment import AlignedText, align_texts
 from .head_map import solve_head_map
-from .plan import ModelLike, Plan, plan_fusion
+from .plan import Plan, plan_fusion
 from .recipe import read_recipe
 from .scan_cuts import Block, ScoredCut, candidate_blocks, candidate_host_layers, score_cuts
 from .scan_report import OVER_BUDGET, Cut, Scan, compare_choices
@@ -42,7 +41,7 @@ HELD_OUT_EVERY = 8  # one text in this many is kept out of the fits, for scoring
 def scan(
     host: ModelLike,
     donor: ModelLike,
-    data: Any,
+    data: object,
     out: PathLike | None = None,
     *,
     budget: float | None = None,

@@ -26,7 +26,7 @@ from transformers import PreTrainedModel
 
 from ..base_errors import InputError
 from ..base_families import language_model_class
-from ..checkpoints.loading import on_meta
+from ..checkpoints.loading import build_on_meta
 from ..configuration_oblivion import SeamConfig
 from ..oblivion_block import SkippedLayer, with_stream
 from ..oblivion_seam import rms_norm
@@ -68,7 +68,7 @@ def candidate_blocks(plan: Plan, budget: float | None) -> list[Block]:
     """For each of several first layers, the longest block within the budget. The plan's one seam names the donor."""
     [seam] = plan.config.seams
     donor = plan.donors[seam.name]
-    layers = decoder_layers(on_meta(language_model_class(donor.config), donor.config))
+    layers = decoder_layers(build_on_meta(language_model_class(donor.config), donor.config))
     layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
     layer_count = seam.donor_config.num_hidden_layers
     stitch_size = _stitch_parameters(plan.config.hidden_size, seam.donor_config.hidden_size)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils.console import svg, table
+from ..utils.console import format_table, svg
 from ..utils.statistics import mean_and_interval
 
 SIMPLEST_FIRST = ("donor", "vote", "cut")
@@ -257,7 +257,7 @@ class Scan:
                 low, high = choice.interval
                 gain += f" ({low:+.2f} to {high:+.2f})"
             rows.append([name, f"{choice.loss:.2f}", gain, f"{choice.parameters:,}", choice.barred or ""])
-        return table(rows)
+        return format_table(rows)
 
     def heat_map(self) -> str:
         """The grid of cuts as an SVG picture."""

@@ -21,10 +21,10 @@ from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrained
 from transformers.utils import ModelOutput, logging
 
 from ..base_config import require
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from ..base_loss import cap_logits
 from ..base_private import RECURRENT_ROLLBACK, allow_rollback
-from ..checkpoints.loading import on_meta
+from ..checkpoints.loading import build_on_meta
 from ..configuration_muse_spark import MuseSparkOmniConfig
 from ..configuration_oblivion import OblivionConfig, SeamConfig
 from ..modeling_muse_spark import MuseSparkForCausalLM
@@ -78,7 +78,7 @@ def check_text_model(name: str, config: PreTrainedConfig) -> HeadSettings:
         head = _measure_head(model, ids)
         if head is None:
             raise ValueError(HEAD_IS_NOT_PLAIN)
-        wrapper = on_meta(MuseSparkForCausalLM, MuseSparkOmniConfig(text_config=model.config, head=head))
+        wrapper = build_on_meta(MuseSparkForCausalLM, MuseSparkOmniConfig(text_config=model.config, head=head))
         wrapper.model.language_model = model.base_model
         wrapper.lm_head = model.get_output_embeddings()
         expected = _logits(model, ids)
@@ -99,7 +99,7 @@ def checking_as(role: str, name: str, config: PreTrainedConfig) -> Iterator[None
             torch.default_generator.manual_seed(0)
             yield
     except Exception as error:  # a family that does not fit can fail with any exception
-        reason = brief(error).rstrip(".")
+        reason = summarize_error(error).rstrip(".")
         if type(error) is not ValueError:
             reason = f"{type(error).__name__}: {reason}"
         raise InputError(f"{name} ({config.model_type}) cannot be {role}: {reason}.") from error
@@ -214,7 +214,7 @@ def _check_fusion(host_config: PreTrainedConfig, seams: list[SeamConfig]) -> Non
 def _random_fusion(host_config: PreTrainedConfig, seams: list[SeamConfig]) -> OblivionForCausalLM:
     """A fusion in which every seam has a large effect, so that a fault in one shows in the logits."""
     config = OblivionConfig(host_config=host_config, seams=seams)
-    model = randomise(on_meta(OblivionForCausalLM, config, dtype=torch.float32))
+    model = randomise(build_on_meta(OblivionForCausalLM, config, dtype=torch.float32))
     for seam in model.seams.values():
         if seam.config.votes:
             seam.vote.share.fill_(1)
@@ -312,7 +312,7 @@ def _measure_head(model: PreTrainedModel, ids: Tensor) -> HeadSettings | None:
         expected = _logits(model, ids)
     with projection.register_forward_hook(plant_logits):
         tiny, huge = _logits(model, ids)[0, 0, :2].tolist()
-    head = {
+    head: HeadSettings = {
         "scale": float(f"{tiny / TINY_LOGIT:.10g}"),  # rounded, so that a scale of 1 is exactly 1
         "softcap": huge if huge < MAX_SOFTCAP else None,
     }

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..base_chat import encode, encode_text, render
+from ..base_conversation import Messages
 from ..base_errors import InputError
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not whole UTF-8 characters
@@ -80,10 +81,10 @@ class Vocabulary:
 
     def end_of_turn(self) -> int | None:
         """The first special token that the chat template puts after a reply. Without one, the EOS token."""
-        conversation = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        messages: Messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
         try:
-            _, _, after_reply = render(self.tokenizer, conversation).rpartition("Hello")
-            ids, _ = encode(self.tokenizer, after_reply)
+            _, _, after_reply = render(self.tokenizer, messages).rpartition("Hello")
+            ids = encode(self.tokenizer, after_reply).ids
         except InputError:
             return self.tokenizer.eos_token_id
         for token_id in ids:

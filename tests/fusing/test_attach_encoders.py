@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.attached_encoders import Encoder
+from oblivion.modeling_attached import Encoder
 
 CROPPED = {"size": {"shortest_edge": 40}, "crop_size": omni.SIDE}
 TEXT = omni.VIT | {"vocab_size": 8, "bos_token_id": 1, "eos_token_id": 2}

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import oblivion
 from oblivion import InputError, OblivionForCausalLM
 from oblivion.checkpoints import writer
-from oblivion.utils.files import claimed
+from oblivion.utils.files import lock_folder
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_pickles_and_remote_code_are_refused(donor, tmp_path):
 
 
 def test_an_existing_or_busy_folder_is_left_alone(recipe, tmp_path):
-    with claimed(tmp_path / ".out.partial"):
+    with lock_folder(tmp_path / ".out.partial"):
         refused(recipe, tmp_path, "Another command is working")
     (tmp_path / "out").mkdir()
     refused(recipe, tmp_path, "already exists")
