@@ -1,35 +1,31 @@
-"""`oblivion eval`: loss on held-out data, what each seam adds to it, and a fusion beside its parents."""
+"""`oblivion eval`: a model's loss on held-out data, and for a fusion, how it compares with the models it is made of.
+
+A fusion is a host model joined to donor models by seams, and the host and the donors are its parents. A seam's gate
+scales its effect, so with every gate closed (`gates=0.0`) the fusion computes exactly what its host does.
+"""
 
 import gc
 import math
-import statistics
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import pairwise
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..base_errors import InputError, require_positive
-from ..base_loss import IGNORED
 from ..checkpoints.loading import load_model
 from ..checkpoints.parents import find_parent
 from ..checkpoints.source import Source
 from ..data.documents import Documents
 from ..data.rows import RowMaker, row_length
-from ..utils.console import note, table
+from ..utils.console import note
 from ..utils.files import PathLike
-from ..utils.models import context_length, input_device, modalities, seams_of
-from .scoring import Scores, parts_of, score
+from ..utils.models import context_length, modalities, seams_of
+from .caps import counting_caps
+from .results import EvalResult, ModelResult, SeamResult
+from .scoring import RowWindow, Scores, score, tokenize_windows
+from .timing import ms_per_token
 
-TIMED_TOKENS = 16
-COLUMNS = {"bits_per_byte": ".4f", "parameters": ",", "ms_per_token": ".1f"}
+MAX_EXPONENT = 700  # `math.exp` overflows soon after
 
 
 def eval(
@@ -43,7 +39,7 @@ def eval(
     parents: Sequence[PathLike] = (),
     device: str | None = None,
     dtype: str | None = None,
-) -> dict[str, Any]:
+) -> EvalResult:
     """Score a model on every labelled token of `data`, cut into rows of `seq_len` tokens as for training.
 
     `parents` are the folders of donors that have moved since they were fused.
@@ -66,140 +62,126 @@ def eval(
 
 def evaluate(
     source: Source, documents: Documents, parents: Sequence[PathLike], seq_len: int | None = None, batch_size: int = 4
-) -> dict[str, Any]:
+) -> EvalResult:
     """`eval`, once the model is found and the data is read."""
-    maker = RowMaker(source, seq_len)
-    result = _own_results(source, documents, maker, batch_size)
+    result = _evaluate_model(source, documents, seq_len, batch_size)
     if "models" in result:
-        result["models"][1:1] = _donors(source, documents, seq_len, batch_size, parents)
+        host, fusion = result["models"]
+        donors = _evaluate_donors(source, parents, documents, seq_len, batch_size)
+        result["models"] = [host, *donors, fusion]
     return result
 
 
-def compare(source: Source, parents: Sequence[PathLike]) -> list[dict[str, Any]]:
-    """The `models` of `eval`, as far as they can be had without data."""
-    host, fusion = _host_and_fusion(source, load_model(source, widen=True), None, None)
-    return [host, *_donors(source, None, None, 1, parents), fusion]
+def compare(source: Source, parents: Sequence[PathLike]) -> list[ModelResult]:
+    """The `models` of a fusion's `eval`, with the figures that need no data."""
+    host, fusion = _host_and_fusion(source, load_model(source, widen=True))
+    return [host, *_evaluate_donors(source, parents), fusion]
+
+
+def _evaluate_model(source: Source, documents: Documents, seq_len: int | None, batch_size: int) -> EvalResult:
+    """All of the result but the donors, which are loaded only when this model has left memory."""
+    maker = RowMaker(source, seq_len)
+    tokenized: list[RowWindow] = []
+    if len(documents.windows()) == 1:  # small data is tokenised once, and before the model is loaded
+        tokenized = list(tokenize_windows(documents, maker))
+    model = load_model(source, widen=True)
+
+    def score_model(label: str, **model_options: Any) -> Scores:
+        windows = tokenized or tokenize_windows(documents, maker)
+        return score(model, maker, windows, label, batch_size, **model_options)
+
+    with counting_caps(model) as capped_tokens:
+        scores = score_model("Scoring")
+    loss = scores.mean_loss()
+    tokens = int(scores.counts.sum())
+    result = EvalResult(
+        loss=loss.mean,
+        loss_interval=loss.interval,
+        bits_per_byte=scores.bits_per_byte,
+        perplexity=math.inf if loss.mean > MAX_EXPONENT else math.exp(loss.mean),
+    )
+
+    if hasattr(model, "seams"):
+        host_scores = score_model("Scoring the host", gates=0.0)
+        result["host_loss"] = host_scores.mean_loss().mean
+        result["seams"] = {}
+        for name in model.seams:
+            without_seam = host_scores
+            if len(model.seams) > 1:
+                without_seam = score_model(f"Scoring without {name}", gates={name: 0.0})
+            share = without_seam.excess_over(scores)
+            result["seams"][name] = SeamResult(
+                share=share.mean, share_interval=share.interval, capped=capped_tokens[name] / tokens
+            )
+        result["models"] = _host_and_fusion(source, model, host_scores, scores)
+
+    result["tokens"] = tokens
+    result["documents"] = len(scores.counts)
+    return result
 
 
 def _host_and_fusion(
-    source: Source, model: PreTrainedModel, host: Scores | None, own: Scores | None
-) -> list[dict[str, Any]]:
-    return [
-        {"role": "host", "name": model.config.host, **_figures(model, host, model.host, gates=0.0)},
-        {"role": "fusion", "name": source.credit, **_figures(model, own, model)},
-    ]
+    source: Source, model: PreTrainedModel, host_scores: Scores | None = None, fusion_scores: Scores | None = None
+) -> list[ModelResult]:
+    host = ModelResult(role="host", name=model.config.host)
+    _add_figures(host, host_scores, model.host.num_parameters(), ms_per_token(model, gates=0.0))
+    fusion = ModelResult(role="fusion", name=source.credit)
+    _add_figures(fusion, fusion_scores, model.num_parameters(), ms_per_token(model))
+    return [host, fusion]
 
 
-def _own_results(source: Source, documents: Documents, maker: RowMaker, batch_size: int) -> dict[str, Any]:
-    kept = list(parts_of(documents, maker)) if len(documents.windows()) == 1 else None
-    model = load_model(source, widen=True)
-
-    def scored(label: str, **options: Any) -> Scores:
-        return score(model, maker, kept or parts_of(documents, maker), label, batch_size, **options)
-
-    with _counting_caps(model) as capped:
-        own = scored("Scoring")
-    (loss, interval), tokens = own.per_token(), int(own.counts.sum())
-    result: dict[str, Any] = {"loss": loss, "loss_interval": interval, "bits_per_byte": own.bits_per_byte}
-    result["perplexity"] = math.inf if loss > 700 else math.exp(loss)
-    if hasattr(model, "seams"):
-        host = scored("Scoring the host", gates=0.0)
-        result |= {"host_loss": host.per_token()[0], "seams": {}}
-        for name in model.seams:
-            closed = host if len(model.seams) == 1 else scored(f"Scoring without {name}", gates={name: 0.0})
-            share, interval = closed.per_token(less=own)
-            result["seams"][name] = {"share": share, "share_interval": interval, "capped": capped[name] / tokens}
-        result["models"] = _host_and_fusion(source, model, host, own)
-    return result | {"tokens": tokens, "documents": len(own.counts)}
+def _add_figures(result: ModelResult, scores: Scores | None, parameters: int, milliseconds: float) -> None:
+    if scores is not None:
+        result["bits_per_byte"] = scores.bits_per_byte
+    result["parameters"] = parameters
+    result["ms_per_token"] = milliseconds
 
 
-@contextmanager
-def _counting_caps(model: PreTrainedModel) -> Iterator[Counter]:
-    """At how many labelled tokens each seam's cap binds."""
-    capped, seen = Counter[str](), dict[str, Tensor]()
-
-    def see_labels(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        seen[""] = kwargs["labels"][:, 1:].cpu() != IGNORED
-
-    def see_stream(seam: Any, args: tuple) -> None:
-        seen[seam.config.name] = seam.config.max_relative_rms * args[0].float().norm(dim=-1).cpu()
-
-    def see_update(name: str, stitch: nn.Module, args: tuple, update: Tensor) -> None:
-        capped[name] += int((update.float().norm(dim=-1).cpu() > seen[name])[:, :-1][seen[""]].sum())
-
-    with ExitStack() as hooks:
-        hooks.enter_context(model.register_forward_pre_hook(see_labels, with_kwargs=True))
-        for name, seam in getattr(model, "seams", {}).items():
-            if seam.output_stitch is not None:
-                hooks.enter_context(seam.register_forward_pre_hook(see_stream))
-                hooks.enter_context(seam.output_stitch.register_forward_hook(partial(see_update, name)))
-        yield capped
-
-
-def ms_per_token(model: PreTrainedModel, tokens: int = TIMED_TOKENS, **options: Any) -> float:
-    """The median time for a token in `generate`, for one row with a short prompt."""
-    arrivals: list[float] = []
-    streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
-    ids = torch.full((1, 2), model.config.get_text_config().vocab_size // 2, device=input_device(model))
-    options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None, "pad_token_id": 0, "streamer": streamer}
-    model.generate(ids, max_new_tokens=min(tokens, (context_length(model.config) or 99) - 2), **options)
-    return 1000 * statistics.median(after - before for before, after in pairwise(arrivals))
-
-
-def _figures(model: PreTrainedModel, scores: Scores | None, counted: PreTrainedModel, **options: Any) -> dict[str, Any]:
-    sizes = {"parameters": counted.num_parameters(), "ms_per_token": ms_per_token(model, **options)}
-    return ({} if scores is None else {"bits_per_byte": scores.bits_per_byte}) | sizes
-
-
-def _donors(
-    fusion: Source, documents: Documents | None, seq_len: int | None, batch_size: int, parents: Sequence[PathLike]
-) -> list[dict[str, Any]]:
-    """Each donor whole, with its own tokenizer and chat template, and without the media that it cannot take."""
-    found: dict[tuple, dict[str, Any]] = {}
+def _evaluate_donors(
+    fusion: Source,
+    parents: Sequence[PathLike],
+    documents: Documents | None = None,
+    seq_len: int | None = None,
+    batch_size: int = 1,
+) -> list[ModelResult]:
+    """A result for each donor, whole and alone. A donor that serves several seams is run once."""
+    fingerprints = getattr(fusion.config, "fingerprints", {})
+    seen_donors = set()
+    results = []
     for seam in fusion.config.seams:
-        key = seam.donor, seam.revision, getattr(fusion.config, "fingerprints", {}).get(seam.name)
-        if key in found:
+        donor_key = (seam.donor, seam.revision, fingerprints.get(seam.name))
+        if donor_key in seen_donors:
             continue
-        found[key] = {"role": "donor", "name": seam.donor or seam.name}
-        gc.collect()  # the model before this one
+        seen_donors.add(donor_key)
+
+        result = ModelResult(role="donor", name=seam.donor or seam.name)
+        gc.collect()  # frees the model that was loaded before this one
         try:
-            length = row_length(seq_len, fusion.config)
-            found[key] |= _alone(find_parent(fusion, seam.name, parents), documents, length, batch_size)
+            fusion_seq_len = row_length(seq_len, fusion.config)
+            donor = find_parent(fusion, seam.name, parents)
+            _measure_donor(result, donor, documents, fusion_seq_len, batch_size)
         except InputError as error:
-            note(f"{found[key]['name']} is not scored alone. {error}")
-            found[key]["problem"] = "it could not be found, or could not read the data"
-    return list(found.values())
+            note(f"{result['name']} is not scored alone. {error}")
+            result["problem"] = "it could not be found, or could not read the data"
+        results.append(result)
+    return results
 
 
-def _alone(source: Source, documents: Documents | None, seq_len: int, batch_size: int) -> dict[str, Any]:
-    model, kinds, scores = load_model(source, widen=True), modalities(source.config), None
+def _measure_donor(
+    result: ModelResult, donor: Source, documents: Documents | None, seq_len: int, batch_size: int
+) -> None:
+    """Add a donor's figures to `result`. It uses its own tokenizer and chat template, and only media that it takes."""
+    model = load_model(donor, widen=True)
+    scores = None
     if documents is not None:
-        length = min(seq_len, context_length(source.config) or seq_len)
-        maker = RowMaker(source, None if kinds and documents.has_media else length)
-        parts = parts_of(documents, maker, lambda document: document.with_only(kinds))
-        scores = score(model, maker, parts, f"Scoring {source.credit}", batch_size)
-    return _figures(model, scores, model)
+        media_kinds = modalities(donor.config)
+        if media_kinds and documents.has_media:
+            maker = RowMaker(donor, None)  # the donor may need more tokens for a picture than the fusion does
+        else:
+            maker = RowMaker(donor, min(seq_len, context_length(donor.config) or seq_len))
+        windows = tokenize_windows(documents, maker, lambda document: document.with_only(media_kinds))
+        scores = score(model, maker, windows, f"Scoring {donor.credit}", batch_size)
+    _add_figures(result, scores, model.num_parameters(), ms_per_token(model))
 
 
-def comparison(models: list[dict[str, Any]]) -> list[tuple[str, ...]]:
-    """A table of a fusion beside its parents, header first."""
-    rows: list[tuple[str, ...]] = [("", "Model", "Bits per byte", "Parameters", "ms per token")]
-    for x in models:
-        figures = [format(x[key], form) if key in x else "not measured" for key, form in COLUMNS.items()]
-        rows.append((x["role"], x["name"] or "unnamed", *figures))
-    return rows
-
-
-def describe(result: dict[str, Any]) -> str:
-    """What `eval` returned, for a reader."""
-
-    def figure(value: float, interval: list[float] | None = None) -> str:
-        return f"{value:.4f}" + (f" (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
-
-    lines = [("loss", figure(result["loss"], result["loss_interval"]))]
-    lines += [(key, figure(result[key])) for key in ("perplexity", "bits_per_byte", "host_loss") if key in result]
-    for name, seam in result.get("seams", {}).items():
-        capped = f", capped at {seam['capped']:.1%} of tokens" * bool(seam["capped"])
-        lines.append((f"seam {name}", f"share {figure(seam['share'], seam['share_interval'])}{capped}"))
-    lines += [(key, f"{result[key]:,}") for key in ("tokens", "documents")]
-    return table(lines) + ("\n\n" + table(comparison(result["models"])) if "models" in result else "")
+from .results import comparison, describe  # MOVED  # noqa: E402, F401

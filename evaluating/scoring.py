@@ -1,11 +1,11 @@
-"""A model's loss on rows of tokens, summed by document."""
+"""Measures a model's loss on rows of tokens, summed by document, for `eval` and for judging a training run."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,72 +16,120 @@ from ..base_errors import InputError
 from ..base_loss import IGNORED
 from ..data.documents import Documents
 from ..data.forms import Document
-from ..data.rows import Row, RowMaker
+from ..data.rows import RowMaker, TokenRow
 from ..utils.console import progress
 from ..utils.models import on_device_of
-from ..utils.statistics import mean_and_interval
+from ..utils.statistics import Estimate, mean_and_interval
 
-Part = tuple[list[Row], float]  # some rows, and their share of all
+
+class RowWindow(NamedTuple):
+    """As many rows as are tokenised at one time, and their share of all the data."""
+
+    rows: list[TokenRow]
+    share: float
 
 
 @dataclass
 class Scores:
-    """For each document, its summed loss in nats and how many tokens that is over. They spell `text_bytes` in all."""
+    """A model's results on some documents.
+
+    Attributes:
+        losses: Each document's summed loss, in nats.
+        counts: How many tokens each sum is over.
+        text_bytes: The size of all those tokens as UTF-8 text.
+    """
 
     losses: Tensor
     counts: Tensor
     text_bytes: int
 
-    def per_token(self, less: "Scores | None" = None) -> tuple[float, list[float] | None]:
-        """The loss, or how far it is above another on the same tokens, with its interval."""
-        return mean_and_interval(self.losses - (0 if less is None else less.losses), self.counts)
+    def mean_loss(self) -> Estimate:
+        """The loss in nats per token."""
+        return mean_and_interval(self.losses, self.counts)
+
+    def excess_over(self, other: "Scores") -> Estimate:
+        """How far the loss per token is above `other`'s, which must be on the same tokens."""
+        return mean_and_interval(self.losses - other.losses, self.counts)
 
     @property
     def bits_per_byte(self) -> float:
-        """The loss in a unit that holds across tokenizers."""
+        """The loss in a unit that can be compared across tokenizers."""
         return self.losses.sum().item() / math.log(2) / max(1, self.text_bytes)
 
 
-def parts_of(
-    documents: Documents, maker: RowMaker, change: Callable[[Document], Document] = lambda x: x
-) -> Iterator[Part]:
-    """The rows of all the documents, as many at a time as fit in memory."""
+def tokenize_windows(
+    documents: Documents, maker: RowMaker, transform: Callable[[Document], Document] | None = None
+) -> Iterator[RowWindow]:
+    """The rows of all the documents, as many at a time as fit in memory. `transform` is applied to each document."""
     for window in documents.windows():
-        yield maker.rows([change(x) for x in documents.read(window)], allow_none=True), documents.share(window)
-
-
-def spoken_only(batch: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
-    """Without the line break that a template puts after the end of a turn. No model ever writes it, or need know it."""
-    labels, special = F.pad(batch["labels"], (0, 1), value=IGNORED), tokenizer.added_tokens_decoder
-    for row, at in ((labels[:, 2:] == IGNORED) & (labels[:, 1:-1] != IGNORED)).nonzero().tolist():
-        before, last = labels[row, at : at + 2].tolist()
-        if before in special and special[before].special and tokenizer.decode([last]).isspace():
-            labels[row, at + 1] = IGNORED
-    return batch | {"labels": labels[:, :-1].contiguous()}
+        in_window = documents.read(window)
+        if transform is not None:
+            in_window = [transform(document) for document in in_window]
+        yield RowWindow(maker.rows(in_window, allow_none=True), documents.share(window))
 
 
 @torch.no_grad()
 def score(
-    model: PreTrainedModel, maker: RowMaker, parts: Iterable[Part], label: str, batch_size: int = 4, **options: Any
+    model: PreTrainedModel,
+    maker: RowMaker,
+    windows: Iterable[RowWindow],
+    label: str,
+    batch_size: int = 4,
+    **model_options: Any,
 ) -> Scores:
-    """No batch mixes documents, so a model's own loss will do. `options` go to the model."""
-    if hasattr(model, "fast_paths"):
-        options["logits_to_keep"] = 1  # our models then score every label without holding the logits
-    sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])
+    """Score every labelled token, under a progress bar called `label`."""
+    if hasattr(model, "fast_paths"):  # one of our models, which then scores every label without holding all logits
+        model_options["logits_to_keep"] = 1
+    losses: dict[int, float] = defaultdict(float)
+    counts: dict[int, int] = defaultdict(int)
     text_bytes = 0
+
     with progress(label, 1) as advance:
-        for rows, share in parts:
-            for number, group in groupby(rows, key=lambda row: row["document"]):
-                own = list(group)
-                for some in (own[at : at + batch_size] for at in range(0, len(own), batch_size)):
-                    batch = spoken_only(maker.collate(some), maker.tokenizer)
-                    targets = batch["labels"][:, 1:][batch["labels"][:, 1:] != IGNORED]
-                    loss = model(**on_device_of(model, batch), use_cache=False, **options).loss.item()
-                    sums[number][0] += loss * len(targets)
-                    sums[number][1] += len(targets)
-                    text_bytes += len(maker.tokenizer.decode(targets, skip_special_tokens=True).encode())
-                    advance(share * len(some) / len(rows))
-    if not sums:
+        for window in windows:
+            for rows in _batches_within_documents(window.rows, batch_size):
+                batch = maker.collate(rows)
+                batch["labels"] = _without_breaks_after_turns(batch["labels"], maker.tokenizer)
+                next_labels = batch["labels"][:, 1:]
+                targets = next_labels[next_labels != IGNORED]
+                mean_loss = model(**on_device_of(model, batch), use_cache=False, **model_options).loss.item()
+
+                document = rows[0]["document"]
+                losses[document] += mean_loss * len(targets)
+                counts[document] += len(targets)
+                text_bytes += len(maker.tokenizer.decode(targets, skip_special_tokens=True).encode())
+                advance(window.share * len(rows) / len(window.rows))
+
+    if not losses:
         raise InputError("The data has no token to predict.")
-    losses, counts = torch.tensor(list(sums.values()), dtype=torch.float64).T
-    return Scores(losses, counts, text_bytes)
+    return Scores(
+        losses=torch.tensor(list(losses.values()), dtype=torch.float64),
+        counts=torch.tensor(list(counts.values()), dtype=torch.float64),
+        text_bytes=text_bytes,
+    )
+
+
+def _batches_within_documents(rows: list[TokenRow], batch_size: int) -> Iterator[list[TokenRow]]:
+    """No batch mixes documents, so the model's own mean loss can be credited to one."""
+    for _, group in groupby(rows, key=lambda row: row["document"]):
+        document_rows = list(group)
+        for start in range(0, len(document_rows), batch_size):
+            yield document_rows[start : start + batch_size]
+
+
+def _without_breaks_after_turns(labels: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """Unlabel the line break that some chat templates put after the special token that ends a reply.
+
+    Generation stops at that token, so no model ever writes the break, or needs to predict it.
+    """
+    added_tokens = tokenizer.added_tokens_decoder
+    padded = F.pad(labels, (0, 1), value=IGNORED)  # so that labels at the very end are also followed by none
+    is_last_label = (padded[:, 1:-1] != IGNORED) & (padded[:, 2:] == IGNORED)  # for positions from 1 on
+    for row, previous in is_last_label.nonzero().tolist():
+        previous_id, last_id = padded[row, previous : previous + 2].tolist()
+        follows_special_token = previous_id in added_tokens and added_tokens[previous_id].special
+        if follows_special_token and tokenizer.decode([last_id]).isspace():
+            padded[row, previous + 1] = IGNORED
+    return padded[:, :-1].contiguous()
+
+
+parts_of = tokenize_windows  # RENAMED

@@ -1,32 +1,42 @@
-"""`oblivion inspect`: what a model or recipe amounts to, from configs alone."""
+"""`oblivion inspect`: the layout and size of a model, or of the fusion that a recipe would make, from configs alone.
 
-import itertools
+A fusion is a host model joined to donor models by seams. A seam holds a block of the donor's layers. It writes to the
+host's residual stream through linear maps (stitches), or it mixes the donor's prediction into the host's (a vote).
+"""
+
 import os
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
-from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..base_errors import blaming, require_positive
+from ..base_errors import as_input_error, require_positive
 from ..base_families import language_model_class
-from ..checkpoints.loading import on_meta
+from ..checkpoints.loading import build_on_meta
 from ..checkpoints.source import Source
 from ..fusing.plan import plan_fusion
 from ..fusing.recipe import read_recipe
 from ..fusing.selfcheck import self_check
-from ..utils.console import size
-from ..utils.models import context_length, host_of, seams_of
-from .memory import Fit, fit, read_gpus
+from ..utils.console import format_bytes
+from ..utils.models import context_length
+from .diagram import draw_stack
+from .memory import Fit, estimate_fit, parse_gpus
+
+DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """Printing one draws the model. Sizes are in bytes, and `cache_bytes` is for one row of `context` tokens."""
+    """What `inspect` found. Printing it draws the model.
+
+    Attributes:
+        stack: A drawing, in text, of what a token passes through.
+        cache_bytes: The size of the cache for one row of `context` tokens, or None if it cannot be worked out.
+        fit: Whether the model fits the GPUs that were named, if any were.
+    """
 
     stack: str
     parameters: int
@@ -38,22 +48,19 @@ class Inspection:
     fit: Fit | None = None
 
     def __str__(self) -> str:
-        cache = "unknown" if self.cache_bytes is None else size(self.cache_bytes)
         rows = [("Parameters", f"{self.parameters:,}")]
-        rows += [(f"  {part}", f"{count:,}") for part, count in self.parameters_by_part.items()]
-        rows += [(f"Weights ({self.dtype})", size(self.weight_bytes)), (f"Cache ({self.context:,} tokens)", cache)]
+        for part, count in self.parameters_by_part.items():
+            rows.append((f"  {part}", f"{count:,}"))
+        rows.append((f"Weights ({self.dtype})", format_bytes(self.weight_bytes)))
+        cache_size = "unknown" if self.cache_bytes is None else format_bytes(self.cache_bytes)
+        rows.append((f"Cache ({self.context:,} tokens)", cache_size))
         width = max(len(label) + len(value) for label, value in rows) + 3
         table = "\n".join(label + value.rjust(width - len(label)) for label, value in rows)
-        return "\n\n".join(map(str, filter(None, [self.stack, table, self.fit])))
 
-
-class Stage(NamedTuple):
-    """A run of the host's layers, a seam, a vote, or one of the two ends."""
-
-    kind: str
-    title: str
-    detail: str
-    seam: Any = None
+        sections = [self.stack, table]
+        if self.fit is not None:
+            sections.append(str(self.fit))
+        return "\n\n".join(sections)
 
 
 def inspect(model_or_recipe: Any, *, context: int | None = None, gpus: str | None = None) -> Inspection:
@@ -65,119 +72,85 @@ def inspect(model_or_recipe: Any, *, context: int | None = None, gpus: str | Non
         gpus: Such as "4x80GB". Adds the placement, and whether a row of `context` tokens can be run and trained on.
     """
     require_positive(context=context)
-    if gpus is not None:
-        read_gpus(gpus)
-    if _is_recipe(model_or_recipe):
-        plan = plan_fusion(read_recipe(model_or_recipe))
-        self_check(plan)
-        config = plan.config
-    else:
-        config = Source(model_or_recipe).config
-    with blaming(model_or_recipe):
-        model = on_meta(
+    cards = None if gpus is None else parse_gpus(gpus)
+    config = _read_config(model_or_recipe)
+    with as_input_error(model_or_recipe):
+        # These two implementations run on the meta device.
+        model = build_on_meta(
             language_model_class(config), config, attn_implementation="eager", experts_implementation="batched_mm"
         )
-    context = context or min(8192, context_length(config) or 8192)
+    if context is None:
+        context = min(DEFAULT_CONTEXT, context_length(config) or DEFAULT_CONTEXT)
 
-    parts, cache_bytes = {}, _cache_bytes(model, context)
-    if seams := getattr(model, "seams", None):
-        parts["host"] = _count(model.host)
-        for name, seam in seams.items():
-            donor = _count(nn.ModuleList([seam.block, *([seam.vote.head] if seam.vote else [])]))
-            parts |= {
-                f"{name}: block": donor,
-                f"{name}: {'stitches' if seam.output_stitch else 'vote'}": _count(seam) - donor,
-            }
+    cache_bytes = _cache_bytes(model, context)
     return Inspection(
-        stack=_draw(config),
-        parameters=_count(model),
-        parameters_by_part=parts,
+        stack=draw_stack(config),
+        parameters=_count_parameters(model),
+        parameters_by_part=_parameters_by_part(model),
         dtype=str(model.dtype).removeprefix("torch."),
         weight_bytes=sum(weight.nbytes for weight in model.parameters()),
         context=context,
         cache_bytes=cache_bytes,
-        fit=None if gpus is None else fit(model, gpus, context, cache_bytes or 0),
+        fit=None if cards is None else estimate_fit(model, cards, context, cache_bytes or 0),
     )
 
 
-def _is_recipe(given: Any) -> bool:
-    if not isinstance(given, str | os.PathLike):
-        return isinstance(given, dict)
-    path = Path(given).expanduser()
+def _read_config(model_or_recipe: Any) -> PreTrainedConfig:
+    if not _is_recipe(model_or_recipe):
+        return Source(model_or_recipe).config
+    plan = plan_fusion(read_recipe(model_or_recipe))
+    self_check(plan)
+    return plan.config
+
+
+def _is_recipe(model_or_recipe: object) -> bool:
+    if not isinstance(model_or_recipe, str | os.PathLike):
+        return isinstance(model_or_recipe, dict)
+    path = Path(model_or_recipe).expanduser()
+    # A YAML file that does not exist should be reported as a missing recipe, not looked for on the Hub.
     return path.is_file() or (path.suffix in (".yaml", ".yml") and not path.is_dir())
 
 
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def _count_parameters(*modules: nn.Module) -> int:
+    """A weight that the modules share counts once."""
+    return sum(weight.numel() for weight in nn.ModuleList(modules).parameters())
+
+
+def _parameters_by_part(model: PreTrainedModel) -> dict[str, int]:
+    """For a fusion: the host's, and for each seam those that came from its donor and those that are new."""
+    seams = getattr(model, "seams", None)
+    if not seams:
+        return {}
+    counts = {"host": _count_parameters(model.host)}
+    for name, seam in seams.items():
+        donor_modules = [seam.block]
+        if seam.vote is not None:
+            donor_modules.append(seam.vote.head)
+        from_donor = _count_parameters(*donor_modules)
+        new_part = "stitches" if seam.config.writes else "vote"
+        counts[f"{name}: block"] = from_donor
+        counts[f"{name}: {new_part}"] = _count_parameters(seam) - from_donor
+    return counts
 
 
 def _cache_bytes(model: nn.Module, context: int) -> int | None:
-    """Run one token on the meta device, and scale what each layer of the cache then holds."""
+    """Run one token on the meta device, and scale what each layer of the cache then holds to `context` tokens."""
+    one_token = torch.zeros(1, 1, dtype=torch.long, device="meta")
     try:
         with torch.no_grad():
-            cache = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device="meta"), use_cache=True).cache
+            cache = model(input_ids=one_token, use_cache=True).cache
     except Exception:  # some families branch on values, which the meta device does not have
         return None
+
     total = 0
-    for layer in cache.layers:
+    for layer in cache.layers:  # a layer may hold keys and values, states of a fixed size, or both
         if isinstance(getattr(layer, "keys", None), Tensor):
             tokens = min(context, layer.sliding_window - 1) if layer.is_sliding else context
             total += tokens * (layer.keys.nbytes + layer.values.nbytes)
-        states = itertools.chain(*(getattr(layer, kind, {}).values() for kind in ("conv_states", "recurrent_states")))
-        total += sum(state.nbytes for state in states if state is not None)
+        for kind in ("conv_states", "recurrent_states"):
+            states = getattr(layer, kind, {})
+            total += sum(state.nbytes for state in states.values() if state is not None)
     return total
 
 
-def _describe(config: PreTrainedConfig, layers: range) -> str:
-    types = get_layer_types_and_kwargs(config)[0]
-    counts = Counter(types[index].removesuffix("_attention") for index in layers)
-    span = f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
-    return f"{span}: {', '.join(f'{count} {kind}' for kind, count in counts.items())}"
-
-
-def _entrance(config: PreTrainedConfig) -> tuple[str, str]:
-    """The model's name with its width, and what feeds its first layer."""
-    text, host = config.get_text_config(decoder=True), host_of(config)
-    towers = [key.removesuffix("_config") for key in host.sub_configs if getattr(host, key) not in (None, text)]
-    title = f"host: {config.host or host.model_type}" if host is not config else config.model_type
-    return f"{title}, width {text.hidden_size}", " + ".join(["embeddings", *(f"{x} tower" for x in towers)])
-
-
-def stages(config: PreTrainedConfig) -> list[Stage]:
-    """What a token passes through, in order."""
-    text, seams = config.get_text_config(decoder=True), seams_of(config)
-    found, start = [Stage("end", *_entrance(config))], 0
-    for last in sorted({seam.after_layer for seam in seams} - {None} | {text.num_hidden_layers - 1}):
-        if last >= 0:
-            found.append(Stage("host", *_describe(text, range(start, last + 1)).split(": ")))
-        found += [_stage("seam", seam) for seam in seams if seam.after_layer == last]
-        start = last + 1
-    found.append(Stage("end", "final norm, head", f"{text.vocab_size:,} tokens"))
-    return found + [_stage("vote", seam) for seam in seams if seam.votes]
-
-
-def _stage(kind: str, seam: Any) -> Stage:
-    whose = "random" if seam.control else "donor"
-    layers = f"{whose} {_describe(seam.donor_config, seam.layers)}" if seam.layers else "no layers"
-    return Stage(kind, f"{kind} {seam.name}: {seam.donor or seam.donor_config.model_type}", layers, seam)
-
-
-def _draw_seam(stage: Stage, host_width: int) -> list[str]:
-    seam, width = stage.seam, stage.seam.donor_config.hidden_size
-    bypass, hidden = f" + {host_width} (bypass)" * seam.bypass, f" → {seam.stitch_width}" * bool(seam.stitch_width)
-    return [
-        f"├─╮ {stage.title}",
-        "│ ▽ the tokens, through its own embeddings" if seam.is_whole else f"│ ▽ input stitch {host_width} → {width}",
-        f"│ █ {stage.detail}",
-        "│ △ its own head" if stage.kind == "vote" else f"│ △ output stitch {width}{bypass}{hidden} → {host_width}",
-        f"⊕─╯ gate {seam.gate:g}",
-    ]
-
-
-def _draw(config: PreTrainedConfig) -> str:
-    first, *rest = stages(config)
-    lines = [first.title, f"▼ {first.detail}"]
-    for stage in rest:
-        plain = f"█ {stage.title}: {stage.detail}" if stage.kind == "host" else f"▼ {stage.title} ({stage.detail})"
-        lines += _draw_seam(stage, config.hidden_size) if stage.seam else [plain]
-    return "\n".join(lines)
+from .diagram import Stage, stages  # MOVED  # noqa: E402, F401

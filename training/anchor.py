@@ -1,131 +1,205 @@
-"""Keeps seams from changing what the host does elsewhere: on text that the host samples, they must agree with it."""
+"""The anchor, which keeps a fusion from forgetting while `train` fits it to narrow data.
 
+A fusion is a host model to whose residual stream seams add what donor models compute. Left alone, a seam changes the
+model on all text. So the host samples text of its own, the anchor, and on that text the fusion is penalised by its KL
+divergence from the host. A seam's gate scales what it adds: with `gates=0.0` the fusion is exactly its host.
+"""
+
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..base_chat import encode, opening, render
-from ..base_loss import tokens_in_a_piece
-from ..data.rows import Row
-from ..utils.console import note, progress
+from ..base_chat import bos_ids, encode, render
+from ..base_loss import tokens_per_piece
+from ..data.rows import TokenRow
+from ..utils.console import Advance, note, progress
 from ..utils.models import input_device, seams_of
 from .ranks import rank, world_size
+from .trainable import lora_layers
 
-SHARE = 1 / 6  # of the run's tokens
-WEIGHT = 3.0  # of the mean KL, beside the mean loss
-REUSE = 2  # times that a row comes round, at least
-MOST_TOKENS = 65_536
-ROW_TOKENS = 512  # a row is as long as those of the data, or a seam could tell it from them by its positions
-SAMPLE_TOKENS = 128  # a row joins several samples, for more topics
+TOKEN_SHARE = 1 / 6  # the anchor's tokens, as a share of the run's
+PENALTY_WEIGHT = 3.0  # of the mean KL divergence, beside the mean loss on the data
+MIN_USES = 2  # how often each sampled row is used, since sampling is slow
+MAX_SAMPLED_TOKENS = 65_536
+MAX_ROW_TOKENS = 512
+SAMPLE_TOKENS = 128  # a row joins several short samples, to cover more topics
 QUESTION_TOKENS = 12
-SAMPLES_AT_ONCE = 64
+SAMPLING_BATCH_SIZE = 64
+VOCABULARY_COPIES = 4  # a penalty holds this many times the logits that a plain loss does
 
 
 class Anchor:
-    """Rows that the host wrote, spread evenly over the steps of a run on so many `tokens` in rows of `length`."""
+    """Rows that the host sampled, spread evenly over a run of `steps` steps that trains on `tokens` tokens.
+
+    Rows are `seq_len` long, like the data's. Otherwise a seam could tell the two apart by their positions.
+
+    Attributes:
+        ids: The sampled rows, [rows, tokens]. The run takes them in order, and starts again when they run out.
+        total_rows: How many rows the whole run takes, repeats included.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         tokens: float,
-        length: int,
+        seq_len: int,
         steps: int,
         seed: int,
     ) -> None:
-        self.model, self.steps, length = model, steps, min(length, ROW_TOKENS)
-        self.count = max(1, round(SHARE * tokens / length))
+        self.model = model
+        self.steps = steps
+        seq_len = min(seq_len, MAX_ROW_TOKENS)
+        self.total_rows = max(1, round(TOKEN_SHARE * tokens / seq_len))
+        distinct_rows = min(math.ceil(self.total_rows / MIN_USES), MAX_SAMPLED_TOKENS // seq_len)
         with torch.random.fork_rng():
             torch.manual_seed(seed)  # every rank, and a resumed run, samples the same
-            self.ids = _sample_rows(model, tokenizer, min(-(-self.count // REUSE), MOST_TOKENS // length), length)
+            self.ids = _sample_rows(model, tokenizer, distinct_rows, seq_len)
 
-    @property
-    def rows(self) -> list[Row]:
-        """In the order in which they come, as far as twice round."""
-        return [{"input_ids": x, "labels": x} for x in self.ids.repeat(2, 1)[: self.count]]
+    def rows(self) -> list[TokenRow]:
+        """The rows in the order of their use, as far as the end of the second pass."""
+        two_passes = self.ids.repeat(2, 1)[: self.total_rows]
+        return [{"input_ids": ids, "labels": ids} for ids in two_passes]
 
-    def losses(self, step: int) -> Iterator[Tensor]:
-        """This rank's part of a step's penalty, in pieces. All ranks make equally many, as sharded layers need."""
-        first, end = (-(-n * self.count // self.steps) for n in (step, step + 1))
-        own = torch.arange(-(-(end - first) // world_size())) * world_size() + first + rank()
-        weights = (own < end) * WEIGHT * world_size() * min(self.steps / self.count, 1 / SHARE)
-        size = max(1, tokens_in_a_piece(4 * self.model.config.vocab_size) // self.ids.shape[1])
-        for numbers, weight in zip(own.split(size), weights.split(size), strict=True) if len(own) else ():
-            divergence = self._divergence(self.ids[numbers % len(self.ids)].to(input_device(self.model)))
-            yield divergence @ weight.to(divergence)
+    def penalties(self, step: int) -> Iterator[Tensor]:
+        """This rank's part of a step's penalty, in pieces whose logits fit in memory."""
+        start = math.ceil(step * self.total_rows / self.steps)
+        end = math.ceil((step + 1) * self.total_rows / self.steps)
+        if start == end:
+            return
+
+        # Sharded layers need all ranks to run equally many rows, so some ranks run a spare one with a weight of 0.
+        rows_per_rank = math.ceil((end - start) / world_size())
+        row_numbers = start + rank() + world_size() * torch.arange(rows_per_rank)
+        # Ranks average their gradients, which `world_size` undoes. A row stands in for the steps that have none.
+        steps_per_row = min(self.steps / self.total_rows, 1 / TOKEN_SHARE)
+        weights = torch.where(row_numbers < end, PENALTY_WEIGHT, 0.0) * world_size() * steps_per_row
+
+        piece_tokens = tokens_per_piece(VOCABULARY_COPIES * self.model.config.vocab_size)
+        piece_rows = max(1, piece_tokens // self.ids.shape[1])
+        for numbers, piece_weights in zip(row_numbers.split(piece_rows), weights.split(piece_rows), strict=True):
+            ids = self.ids[numbers % len(self.ids)].to(input_device(self.model))
+            divergence = self._divergence(ids)
+            yield divergence @ piece_weights.to(divergence)
 
     def _divergence(self, ids: Tensor) -> Tensor:
-        """Each row's mean KL from the host. A seam that only votes takes no part: its weight is all that it learns."""
-        model, inputs = self.model, {"input_ids": ids, "use_cache": False}
-        with torch.no_grad(), ExitStack() as undo:
-            for adapted in (x for x in model.modules() if hasattr(x, "get_delta_weight")):
-                adapted.enable_adapters(False)
-                undo.callback(adapted.enable_adapters, True)
-            host = model(**inputs, gates=0.0).logits.log_softmax(-1, torch.float32)
-        voters = {seam.name: 0.0 for seam in model.config.seams if seam.after_layer is None}
-        own = model(**inputs, gates=voters).logits.log_softmax(-1, torch.float32)
-        return F.kl_div(own, host, reduction="none", log_target=True).sum(-1).mean(-1)
+        """Each row's mean KL divergence from the host."""
+        model = self.model
+        with torch.no_grad(), _without_lora(model):
+            host = model(input_ids=ids, use_cache=False, gates=0.0).logits.log_softmax(-1, torch.float32)
+        # A seam that only mixes its donor's prediction into the host's is left out: it learns nothing but that weight.
+        closed = {seam.name: 0.0 for seam in model.config.seams if not seam.writes}
+        fusion = model(input_ids=ids, use_cache=False, gates=closed).logits.log_softmax(-1, torch.float32)
+        return F.kl_div(fusion, host, reduction="none", log_target=True).sum(-1).mean(-1)
 
 
-def prepare_seams(model: PreTrainedModel, config: PreTrainedConfig, names: list[str], has_media: bool) -> None:
-    """Give each of these seams a learnt gate, which starts at 1, in `model` and in the `config` that will be saved.
-
-    The host can sample no pictures. So without any in the data, a seam that is fresh will leave media to the host.
-    """
-    for saved in (seam for seam in seams_of(config) if seam.name in names):
-        seam = model.seams[saved.name]
-        if not saved.learned_gate:
-            first = seam.hidden_stitch or seam.output_stitch
-            seam.gate_stitch = nn.Linear(first.in_features, 1, device=seam.output_stitch.weight.device)
-            for weight in seam.gate_stitch.parameters():
-                nn.init.zeros_(weight)
-            saved.learned_gate = True
-        if config.media_token_ids and not has_media and not seam.output_stitch.weight.any():
-            saved.writes_after_media = False
-            note(f"The data has no media, so {saved.name} will stay closed after media, until it is trained on some.")
-
-
-def _sample_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, length: int) -> Tensor:
-    """Each sample begins with any token. If the host chats, every other one is its reply to the start of another."""
-    pieces, start = -(-length // SAMPLE_TOKENS), torch.tensor(opening(tokenizer), dtype=torch.long)
-    size, total = -(-length // pieces), count * pieces
-    known = range(min(len(tokenizer), model.config.vocab_size))
-    words = torch.tensor([id for id in known if id not in tokenizer.added_tokens_decoder] or known)
-    before, after = _around_a_question(tokenizer)
-    chats = total // 2 if tokenizer.chat_template and len(before) + QUESTION_TOKENS + len(after) < size else 0
-    with progress("Sampling the anchor", total) as advance:
-        firsts = words[torch.randint(len(words), (total - chats, 1))]
-        samples = _continued(model, torch.cat([start.expand(len(firsts), -1), firsts], dim=1), size, advance)
-        if chats:
-            asked = (
-                before.expand(chats, -1),
-                samples[:chats, len(start) :][:, :QUESTION_TOKENS],
-                after.expand(chats, -1),
-            )
-            samples = torch.cat([samples, _continued(model, torch.cat(asked, dim=1), size, advance)])
-    return samples[torch.randperm(total)].view(count, -1)[:, :length]
-
-
-def _around_a_question(tokenizer: PreTrainedTokenizerBase) -> tuple[Tensor, Tensor]:
-    text = render(tokenizer, [{"role": "user", "content": "\0"}], add_generation_prompt=True)
-    before, after = (torch.tensor(encode(tokenizer, x)[0], dtype=torch.long) for x in text.partition("\0")[::2])
-    return before, after
-
-
-def _continued(model: PreTrainedModel, prompts: Tensor, size: int, advance: Any) -> Tensor:
-    """From the host's own distribution, whatever its settings for `generate`, and on past the end of a text."""
+@contextmanager
+def _without_lora(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
-        undo.callback(setattr, model, "generation_config", model.generation_config)
-        media = model.config.media_token_ids or None
-        model.generation_config = GenerationConfig(do_sample=True, top_k=0, suppress_tokens=media, disable_compile=True)
-        samples = []
-        for some in prompts.to(input_device(model)).split(SAMPLES_AT_ONCE):
-            inputs = {"input_ids": some, "attention_mask": torch.ones_like(some), "use_cache": True}
-            samples.append(model.generate(**inputs, max_new_tokens=max(1, size - some.shape[1]), gates=0.0).cpu())
-            advance(len(some))
+        for layer in lora_layers(model).values():
+            layer.enable_adapters(False)
+            undo.callback(layer.enable_adapters, True)
+        yield
+
+
+def prepare_anchored_seams(model: PreTrainedModel, config: PreTrainedConfig, names: list[str], has_media: bool) -> None:
+    """Give the named seams a learnt gate, with which to close on other text. `config` is the one that will be saved.
+
+    The host cannot sample pictures or sound, so the anchor does not cover what follows them. If the data has none
+    either, a seam that was never trained is therefore closed after media.
+    """
+    for seam_config in seams_of(config):
+        if seam_config.name not in names:
+            continue
+        seam = model.seams[seam_config.name]
+        if not seam_config.learned_gate:
+            first_stitch = seam.hidden_stitch or seam.output_stitch
+            seam.gate_stitch = nn.Linear(first_stitch.in_features, 1, device=seam.output_stitch.weight.device)
+            # The learnt gate is 2 * sigmoid(gate_stitch(...)), so it starts at 1.
+            nn.init.zeros_(seam.gate_stitch.weight)
+            nn.init.zeros_(seam.gate_stitch.bias)
+            seam_config.learned_gate = True
+        if config.media_token_ids and not has_media and not seam.output_stitch.weight.any():
+            seam_config.writes_after_media = False
+            note(
+                f"The data has no media, so {seam_config.name} will stay closed after media, until it is trained on "
+                "some."
+            )
+
+
+def _sample_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, seq_len: int) -> Tensor:
+    """Sample [count, seq_len] tokens from the host.
+
+    A text begins with a random token. If the host has a chat template, half of the samples are chats instead, in which
+    it replies to the first words of one of the texts.
+    """
+    samples_per_row = math.ceil(seq_len / SAMPLE_TOKENS)
+    sample_tokens = math.ceil(seq_len / samples_per_row)
+    sample_count = count * samples_per_row
+
+    bos = torch.tensor(bos_ids(tokenizer), dtype=torch.long)
+    before_question, after_question = _chat_prompt_ends(tokenizer)
+    chat_count = 0
+    if tokenizer.chat_template and len(before_question) + QUESTION_TOKENS + len(after_question) < sample_tokens:
+        chat_count = sample_count // 2
+    text_count = sample_count - chat_count
+
+    with progress("Sampling the anchor", sample_count) as advance:
+        ordinary_ids = _ordinary_token_ids(tokenizer, model.config.vocab_size)
+        first_tokens = ordinary_ids[torch.randint(len(ordinary_ids), (text_count, 1))]
+        prompts = torch.cat([bos.expand(text_count, -1), first_tokens], dim=1)
+        samples = _continue_as_host(model, prompts, sample_tokens, advance)
+        if chat_count:
+            questions = samples[:chat_count, len(bos) : len(bos) + QUESTION_TOKENS]
+            pieces = [before_question.expand(chat_count, -1), questions, after_question.expand(chat_count, -1)]
+            chats = _continue_as_host(model, torch.cat(pieces, dim=1), sample_tokens, advance)
+            samples = torch.cat([samples, chats])
+    shuffled = samples[torch.randperm(sample_count)]
+    return shuffled.view(count, -1)[:, :seq_len]
+
+
+def _ordinary_token_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> Tensor:
+    """The ids that both the tokenizer and the model have, without the added tokens unless there are no others."""
+    known_ids = range(min(len(tokenizer), vocab_size))
+    added_tokens = tokenizer.added_tokens_decoder
+    ordinary_ids = [token_id for token_id in known_ids if token_id not in added_tokens]
+    return torch.tensor(ordinary_ids or known_ids)
+
+
+def _chat_prompt_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[Tensor, Tensor]:
+    """The tokens that the chat template puts before a user's question, and those between it and the reply."""
+    placeholder = "\0"
+    prompt = render(tokenizer, [{"role": "user", "content": placeholder}], add_generation_prompt=True)
+    before, _, after = prompt.partition(placeholder)
+    before_ids, _ = encode(tokenizer, before)
+    after_ids, _ = encode(tokenizer, after)
+    return torch.tensor(before_ids, dtype=torch.long), torch.tensor(after_ids, dtype=torch.long)
+
+
+def _continue_as_host(model: PreTrainedModel, prompts: Tensor, length: int, advance: Advance) -> Tensor:
+    """Continue each prompt to `length` tokens from the host's own distribution.
+
+    The model's settings for `generate` are set aside, so nothing skews the samples and no end-of-text token stops them.
+    """
+    new_tokens = max(1, length - prompts.shape[1])
+    model_settings = model.generation_config
+    model.generation_config = GenerationConfig(
+        do_sample=True, top_k=0, suppress_tokens=model.config.media_token_ids or None, disable_compile=True
+    )
+    samples = []
+    try:
+        for batch in prompts.to(input_device(model)).split(SAMPLING_BATCH_SIZE):
+            mask = torch.ones_like(batch)
+            ids = model.generate(
+                input_ids=batch, attention_mask=mask, use_cache=True, max_new_tokens=new_tokens, gates=0.0
+            )
+            samples.append(ids.cpu())
+            advance(len(batch))
+    finally:
+        model.generation_config = model_settings
     return torch.cat(samples)

@@ -1,44 +1,74 @@
-"""Says whether a run helped, from the loss on held-out data before and after."""
+"""Tells the user whether a training run helped, from the loss on held-out data before and after it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..checkpoints.loading import uses_bfloat16
 from ..data.documents import Documents
-from ..evaluating.scoring import parts_of, score
+from ..evaluating.scoring import RowWindow, score, tokenize_windows
 from ..utils.console import note
 from ..utils.models import input_device
-from .schedule import HELD_OUT_SHARE, Schedule
+from .schedule import Schedule
 from .settings import Settings
+
+TRAINING_ROWS_SCORED = 20  # when nothing is held out
 
 
 class Judge:
-    """Scores `eval_data`, or else the rows that were held out, or for want of both some that are trained on."""
+    """Scores `eval_data` if the run has any, or else the rows that were held out, or else some training rows."""
 
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
-        self.maker, self.rows = schedule.maker, schedule.held_out or schedule.rows[:HELD_OUT_SHARE]
-        given = settings.eval_data
-        self.documents = None if given is None else Documents(given, settings.column, held_out=True)
-        self.is_held_out = bool(self.documents or schedule.held_out)
-        self.key = "eval_loss" if self.is_held_out else "seen_loss"
+        self.maker = schedule.maker
+        self.rows = schedule.held_out or schedule.rows[:TRAINING_ROWS_SCORED]
+        self.rows_are_unseen = bool(schedule.held_out)
+        self.eval_documents: Documents | None = None
+        if settings.eval_data is not None:
+            self.eval_documents = Documents(settings.eval_data, settings.column, held_out=True)
         if schedule.held_out:
             note(f"Holding out {len(self.rows):,} of the rows, to judge the run by. With --eval-data, all train.")
 
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the run never trained on what is scored."""
+        return self.eval_documents is not None or self.rows_are_unseen
+
+    @property
+    def log_key(self) -> str:
+        """The name of the score in the run's log."""
+        return "eval_loss" if self.is_held_out else "seen_loss"
+
     def loss(self, model: PreTrainedModel, label: str) -> float:
-        """In nats per token. Every rank scores all of it, as a sharded model needs."""
-        parts = parts_of(self.documents, self.maker) if self.documents else [(self.rows, 1.0)]
-        modes = {module: module.training for module in model.modules()}
-        for module in modes:  # not `eval`, in which bitsandbytes would repack its weights for inference
-            module.training = module.training and isinstance(module, torch.nn.Linear)
-        with torch.autocast(input_device(model).type, torch.bfloat16, uses_bfloat16(self.maker.source)):
-            loss = score(model, self.maker, parts, label, 1).per_token()[0]
-        for module, mode in modes.items():
-            module.training = mode
-        return loss
+        """The loss in nats per token. Every rank scores all of the data, as a sharded model needs."""
+        windows: Iterable[RowWindow] = [RowWindow(self.rows, share=1.0)]
+        if self.eval_documents is not None:
+            windows = tokenize_windows(self.eval_documents, self.maker)
+        autocast = torch.autocast(input_device(model).type, torch.bfloat16, enabled=uses_bfloat16(self.maker.source))
+        with _without_dropout(model), autocast:
+            scores = score(model, self.maker, windows, label, batch_size=1)
+        return scores.mean_loss().mean
 
     def conclude(self, before: float, after: float) -> None:
-        """Tell the user."""
-        what = "Held-out loss" if self.is_held_out else "Nothing was held out: pass --eval-data. Loss on training rows"
-        note(f"{what}: {before:.4f} before, {after:.4f} after.")
+        """Print both losses, and warn if the loss rose."""
+        if self.is_held_out:
+            subject = "Held-out loss"
+        else:
+            subject = "Nothing was held out: pass --eval-data. Loss on training rows"
+        note(f"{subject}: {before:.4f} before, {after:.4f} after.")
         if after > before:
             note("Warning: this run made the model worse. Try more data, fewer passes, or a lower learning rate.")
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Like `model.eval()`, but spares linear layers, whose weights bitsandbytes would repack for inference."""
+    was_training = {module: module.training for module in model.modules()}
+    for module in was_training:
+        if not isinstance(module, nn.Linear):
+            module.training = False
+    yield
+    for module, mode in was_training.items():
+        module.training = mode

@@ -1,6 +1,10 @@
-"""`oblivion place`: renumber experts so that expert parallelism, which deals them out in runs, is balanced."""
+"""`oblivion place`: renumber a mixture of experts so that expert parallelism gives each rank a like amount of work.
 
-from collections.abc import Mapping, Sequence
+Expert parallelism gives each rank a run of consecutive experts, so their order decides the balance. An expert's load is
+the number of tokens that are routed to it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,18 +15,18 @@ from torch import Tensor, nn
 
 from ..base_errors import InputError, require_positive
 from ..base_private import name_some
-from ..base_sharding import ROUTERS
+from ..base_sharding import ROUTER_NAMES
 from ..checkpoints.loading import load_model
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..checkpoints.writer import ShardWriter, finish_copy
 from ..data.documents import Documents
 from ..data.rows import RowMaker
-from ..evaluating.scoring import parts_of
+from ..evaluating.scoring import tokenize_windows
 from ..utils.console import note, progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
 from ..utils.models import on_device_of
-from .balancing import plan_placement
+from .balancing import imbalance, plan_placement
 
 
 def place(
@@ -45,73 +49,95 @@ def place(
         data: Data on which to count each expert's tokens. The model runs over all of it.
         loads: In place of `data`, counts by layer, such as `BalanceExperts.loads`.
         column: The data's column to read, if it has none of the usual forms.
-        device: Where the count runs.
-        dtype: That in which it runs. The copy keeps the model's own.
+        device: The device on which to count.
+        dtype: The dtype in which to count. The copy keeps the model's own.
     """
     require_positive(ranks=ranks)
     if (data is None) == (loads is None):
         raise InputError("Give either data or loads.")
-    out, reader = require_new(out), Reader(source := Source(model, device=device, dtype=dtype))
-    sizes = {name: x.experts.num_experts for name, x in reader.model.named_modules() if _is_mixture(x)}
-    if not sizes:
+    out = require_new(out)
+    source = Source(model, device=device, dtype=dtype)
+    reader = Reader(source)
+    expert_counts = {name: experts.num_experts for name, experts in _routed_experts(reader.model).items()}
+    if not expert_counts:
         raise InputError(f"{model} has no routed experts.")
-    if uneven := {size for size in sizes.values() if size % ranks}:
-        raise InputError(f"{min(uneven)} experts cannot be shared equally between {ranks} ranks.")
+    uneven_counts = [count for count in expert_counts.values() if count % ranks]
+    if uneven_counts:
+        raise InputError(f"{min(uneven_counts)} experts cannot be shared equally between {ranks} ranks.")
     require_space(out, source.weight_bytes())
-    counted = (
-        _count(source, Documents(data, column))
-        if data is not None
-        else {name: torch.as_tensor(x) for name, x in (loads or {}).items()}
-    )
-    if wrong := [name for name, load in counted.items() if load.shape != (sizes.get(name),)]:
-        raise InputError(f"These loads fit no layer of {model}: {name_some(wrong)}.")
-    orders = {name: torch.tensor(plan_placement(load, ranks)).flatten() for name, load in counted.items()}
 
+    if loads is None:
+        layer_loads = _measure_loads(source, Documents(data, column))
+    else:
+        layer_loads = {name: torch.as_tensor(load) for name, load in loads.items()}
+    misfits = [name for name, load in layer_loads.items() if load.shape != (expert_counts.get(name),)]
+    if misfits:
+        raise InputError(f"These loads fit no layer of {model}: {name_some(misfits)}.")
+
+    orders = {name: torch.tensor(plan_placement(load, ranks)).flatten() for name, load in layer_loads.items()}
     with new_folder(out) as folder, progress("Writing weights", len(reader.stored())) as advance:
         writer = ShardWriter(folder)
         for name, tensor in reader.read(reader.stored()):
-            layer = next((layer for layer in orders if name.startswith(f"{layer}.")), None)
-            moves = layer and _by_expert(name.removeprefix(f"{layer}."), tensor, sizes[layer])
-            writer.add(name, tensor[orders[layer]] if layer and moves else tensor)
+            writer.add(name, _reordered(name, tensor, orders))
             advance(1)
         finish_copy(writer, reader.model, source)
-    before = max((_busiest(load, ranks) for load in counted.values()), default=1)
-    after = max((_busiest(load[orders[name]], ranks) for name, load in counted.items()), default=1)
+
+    before = _worst_imbalance(layer_loads.values(), ranks)
+    after = _worst_imbalance([load[orders[name]] for name, load in layer_loads.items()], ranks)
     note(f"The busiest rank's load over the mean, in the worst layer: {before:.2f} before, and {after:.2f} now.")
     return out
 
 
-def _is_mixture(module: nn.Module) -> bool:
-    return hasattr(getattr(module, "experts", None), "num_experts")
+def _routed_experts(model: nn.Module) -> dict[str, Any]:
+    """The `experts` module of each mixture layer, by the layer's name. Each model family has its own class for it."""
+    experts_by_layer = {}
+    for name, module in model.named_modules():
+        experts = getattr(module, "experts", None)
+        if hasattr(experts, "num_experts"):
+            experts_by_layer[name] = experts
+    return experts_by_layer
 
 
-def _by_expert(name: str, tensor: Tensor, experts: int) -> bool:
-    """Whether a tensor of a mixture, by its name within it, has a row for each expert."""
-    owner, *rest = name.split(".")
-    belongs = len(rest) == 1 if owner == "experts" else owner in ROUTERS or not rest
-    return belongs and tensor.shape[:1] == (experts,)
+def _reordered(name: str, tensor: Tensor, orders: dict[str, Tensor]) -> Tensor:
+    """The tensor in its layer's new order if it has a row for each expert, and otherwise as it is."""
+    for layer, order in orders.items():
+        if name.startswith(f"{layer}."):
+            is_by_expert = _belongs_to_routing(name.removeprefix(f"{layer}.")) and tensor.shape[:1] == order.shape
+            return tensor[order] if is_by_expert else tensor
+    return tensor
 
 
-def _busiest(load: Tensor, ranks: int) -> float:
-    totals = load.double().view(ranks, -1).sum(1)
-    return (totals.max() / totals.mean().clamp_min(1e-9)).item()
+def _belongs_to_routing(name_in_layer: str) -> bool:
+    """Whether a tensor is the stacked experts', the router's or the layer's own, and not, say, a shared expert's."""
+    path = name_in_layer.split(".")
+    if path[0] == "experts":
+        return len(path) == 2
+    return path[0] in ROUTER_NAMES or len(path) == 1
+
+
+def _worst_imbalance(layer_loads: Iterable[Tensor], ranks: int) -> float:
+    rank_loads = [load.double().view(ranks, -1).sum(1) for load in layer_loads]
+    return max((imbalance(load) for load in rank_loads), default=1)
 
 
 @torch.no_grad()
-def _count(source: Source, documents: Documents) -> dict[str, Tensor]:
-    maker, model = RowMaker(source, None), load_model(source, widen=True)
-    counts: dict[str, Tensor] = {}
+def _measure_loads(source: Source, documents: Documents) -> dict[str, Tensor]:
+    """Run the model over the documents, one row at a time so that no padding is counted."""
+    maker = RowMaker(source, None)
+    model = load_model(source, widen=True)
+    loads: dict[str, Tensor] = {}
 
-    def add(name: str, experts: Any, args: tuple) -> None:
-        counts[name] = counts.get(name, 0) + args[1].flatten().bincount(minlength=experts.num_experts).cpu()
+    def count(layer: str, expert_count: int, experts: nn.Module, args: tuple[Tensor, ...]) -> None:
+        chosen_experts = args[1]  # [tokens, top k]
+        loads[layer] = loads.get(layer, 0) + chosen_experts.flatten().bincount(minlength=expert_count).cpu()
 
     with ExitStack() as hooks, progress("Counting tokens", 1) as advance:
-        for name, module in model.named_modules():
-            if _is_mixture(module):
-                hooks.enter_context(module.experts.register_forward_pre_hook(partial(add, name)))
-        for rows, share in parts_of(documents, maker):
-            for row in rows:
-                batch = {key: x for key, x in maker.collate([row]).items() if key != "labels"}
+        for layer, experts in _routed_experts(model).items():
+            hooks.enter_context(experts.register_forward_pre_hook(partial(count, layer, experts.num_experts)))
+        for window in tokenize_windows(documents, maker):
+            for row in window.rows:
+                batch = maker.collate([row])
+                del batch["labels"]
                 model(**on_device_of(model, batch), use_cache=False, logits_to_keep=1)
-                advance(share / len(rows))
-    return counts
+                advance(window.share / len(window.rows))
+    return loads

@@ -1,16 +1,21 @@
-"""The processes of a run under `accelerate launch` or `torchrun`. With one process, all of this does nothing."""
+"""Coordinates the processes (ranks) of a training run under `accelerate launch` or `torchrun`.
+
+Everything here also works in a single process, where there is nothing to coordinate.
+"""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -23,52 +28,59 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
-def asked_for_fsdp() -> bool:
-    """Whether the launcher's config says FSDP. Transformers shards as it loads, so accelerate is left out of it."""
+def rank_device() -> torch.device:
+    """The device on which this rank computes."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def take_fsdp_request() -> bool:
+    """Whether the launcher's config asks for FSDP.
+
+    The request is removed from the environment: Transformers shards the model as it loads, and accelerate must not
+    shard it again.
+    """
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 @cache
-def _patient() -> Any:
-    """A group in which to wait for the first rank, which may write for hours. The usual one gives up in minutes."""
+def _long_timeout_group() -> dist.ProcessGroup:
+    """A group in which to wait for the first rank, which may write for hours. The default one gives up in minutes."""
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
-def agreed(value: Any) -> Any:
-    """The first rank's value. The others wait for it."""
+def broadcast(value: T) -> T:
+    """Return the first rank's `value` on every rank. The others wait for it."""
     values = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(values, group=_patient())
+        dist.broadcast_object_list(values, group=_long_timeout_group())
     return values[0]
 
 
+def wait_for_all() -> None:
+    """Return when every rank has called this."""
+    if world_size() > 1:
+        dist.barrier(_long_timeout_group())
+
+
 @contextmanager
-def on_first_rank(context: Callable[[], AbstractContextManager]) -> Iterator[Any]:
-    """Enter a context on the first rank, and give all its value. It ends when all have come to the end of the block."""
+def on_first_rank(make_context: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+    """Enter a context on the first rank only, and yield its value on all. It exits when all have finished the block."""
     with ExitStack() as stack:
-        yield agreed(stack.enter_context(context()) if rank() == 0 else None)
+        value = None
+        if rank() == 0:
+            value = stack.enter_context(make_context())
+        yield cast(T, broadcast(value))
         wait_for_all()
 
 
-def wait_for_all() -> None:
-    """Go on when every rank has come here."""
-    if world_size() > 1:
-        dist.barrier(_patient())
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor."""
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a sharded tensor, or all of an ordinary one."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor. If it is sharded, every rank must ask."""
+def gather(tensor: Tensor) -> Tensor:
+    """All of a tensor. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def own_device() -> torch.device:
-    """Where this rank computes."""
-    return (
-        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
-    )

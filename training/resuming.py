@@ -1,101 +1,57 @@
-"""What makes a run the same run: its model, data and settings, which a checkpoint must match to be resumed."""
+"""Finds the checkpoint from which `train` goes on, or begins a new run. Only the first rank calls this."""
 
-import hashlib
-import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
+from torch import nn
 
 from ..base_errors import InputError
-from ..checkpoints.source import Source
-from ..data.documents import Documents
-from ..data.rows import Row, RowMaker
 from ..utils.console import note
 from ..utils.files import read_json
-from .ranks import world_size
-from .settings import Parts, Settings
-from .trainer import checkpoints_in
-
-# In 1, output stitches have no `log_scale`. Up to 2, a run knows its model by path and its data by the tokens.
-RUN_FORMAT_VERSION = 3
-SETTINGS = "run.json"
-RECORD = "training"  # the folder, within a result, that tells how it was trained
-DATA = "data, tokens or seq_len"
-
-
-def run_folder(out: Path) -> Path:
-    """Where the run that will write `out` keeps its checkpoints."""
-    run = out.with_name(f"{out.name}.run")
-    if run.exists() and not _is_run(run):
-        raise InputError(f"{run} is in the way: a run keeps its checkpoints there. Choose another output folder.")
-    return run
+from .identity import require_same_identity
+from .migration import identity_in_format, migrate
+from .plan import RunPlan
+from .run_folder import (
+    CACHE_FOLDER,
+    MIGRATED_MARKER,
+    RUN_FILE,
+    RUN_FORMAT_VERSION,
+    TENSORBOARD_FOLDER,
+    checkpoints_in,
+    write_run_file,
+)
 
 
-def _is_run(run: Path) -> bool:
-    return run.is_dir() and ((run / "lock").exists() or (run / SETTINGS).exists() or not any(run.iterdir()))
+class StartingPoint(NamedTuple):
+    """The checkpoint to resume from, if any, and whether the run began under an earlier version's rules."""
+
+    checkpoint: Path | None = None
+    is_migrated: bool = False
 
 
-def clear_run(out: Path) -> None:
-    """Remove a finished run's working files. They move aside first, so that a kill leaves no half of a run."""
-    run, scratch = out.with_name(f"{out.name}.run"), out.with_name(f".{out.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    if _is_run(run):
-        shutil.rmtree(run.rename(scratch), ignore_errors=True)
-
-
-def _hash(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def identity(maker: RowMaker, documents: Documents, settings: Settings, parts: Parts) -> dict[str, Any]:
-    """What must not change, under the names by which a refusal calls it."""
-    source, tokenizer = maker.source, maker.tokenizer
-    trained = [parts.everything, parts.lora and settings.lora_rank, settings.input_stitches, settings.control]
-    amount = settings.tokens, settings.epochs or 1.0, settings.seq_len, settings.packing, settings.eval_data is None
-    return {
-        "model": _hash(source.fingerprint, source.fields, tokenizer.get_vocab(), tokenizer.chat_template),
-        DATA: _hash(documents.digest, amount),
-        "choice of what trains": trained,
-        "number of ranks, or shard": [world_size(), settings.shard],
-        "dtype": source.dtype,
-        "batch_size": settings.batch_size or ("to suit a GPU" if source.on_gpu else "to suit a CPU"),
-    } | {name: getattr(settings, name) for name in ("learning_rate", "quantize", "seed", "anchor")}
-
-
-def older_identity(source: Source, rows: list[Row], settings: Settings) -> dict[str, Any]:
-    """The entries that formats 1 and 2 had otherwise."""
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(json.dumps(row.get("messages")).encode())
-        digest.update(torch.stack([row["input_ids"], row["labels"]]).numpy().tobytes())
-    model = source.revision or str(Path(source.name).resolve())
-    return {"model": model, DATA: digest.hexdigest(), "batch_size": settings.batch_size, "anchor": None}
-
-
-def format_of(run: Path) -> int:
-    """The format version of the run that is to be resumed, or of a new one."""
+def resume_or_begin(plan: RunPlan, trained: dict[str, nn.Parameter]) -> StartingPoint:
+    """Make the run's folder ready for `Trainer`. `trained` has the model's tensors that train, as yet untouched."""
+    run = plan.folder
     if not checkpoints_in(run):
-        return RUN_FORMAT_VERSION
-    if (version := read_json(run / SETTINGS).get("format_version")) not in (1, 2, 3):
-        raise InputError(f"{run} has format_version {version}, and this Oblivion reads up to 3. Upgrade it.")
-    return version
+        _begin(plan)
+        return StartingPoint()
 
-
-def resume_point(run: Path, settings: dict[str, Any]) -> str | None:
-    """The latest checkpoint, or None for a new run, whose settings are then recorded."""
-    if not (checkpoints := checkpoints_in(run)):
-        for stale in ("blocks", "runs"):  # they may be another model's
-            shutil.rmtree(run / stale, ignore_errors=True)
-        text = json.dumps({"format_version": RUN_FORMAT_VERSION} | settings, indent=2)
-        (run / SETTINGS).write_text(text + "\n")  # read only once a checkpoint follows it
-        return None
-    saved = read_json(run / SETTINGS)
-    if changed := [key for key in settings if saved.get(key) != settings[key]]:
+    saved = read_json(run / RUN_FILE)
+    version = saved.get("format_version")
+    if version not in range(1, RUN_FORMAT_VERSION + 1):
         raise InputError(
-            f"{run} holds an unfinished run with a different {'; '.join(changed)}. Repeat its command to resume it, "
-            "or remove that folder."
+            f"{run} has format_version {version}, and this Oblivion reads up to {RUN_FORMAT_VERSION}. Upgrade it."
         )
-    note(f"Resuming from {checkpoints[-1]}.")
-    return str(checkpoints[-1])
+    require_same_identity(run, saved, identity_in_format(version, plan))
+    checkpoint = migrate(version, plan, trained)
+    note(f"Resuming from {checkpoint}.")
+    return StartingPoint(checkpoint, is_migrated=(run / MIGRATED_MARKER).exists())
+
+
+def _begin(plan: RunPlan) -> None:
+    """A run that left no checkpoint may have left other files, which may be another model's."""
+    shutil.rmtree(plan.folder / CACHE_FOLDER, ignore_errors=True)
+    shutil.rmtree(plan.folder / TENSORBOARD_FOLDER, ignore_errors=True)
+    (plan.folder / MIGRATED_MARKER).unlink(missing_ok=True)
+    write_run_file(plan.folder, plan.identity)

@@ -1,4 +1,4 @@
-"""Writes a trained model a tensor at a time, so that no rank ever holds all of it."""
+"""Writes the result of `train` a tensor at a time, so that no rank ever holds the whole model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,43 +12,49 @@ from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..checkpoints.writer import ShardWriter, finish_copy, layout_of
 from ..utils.files import new_folder
-from .ranks import on_first_rank, rank, wait_for_all, whole
+from .ranks import gather, on_first_rank, rank, wait_for_all
+from .trainable import lora_layers
 
 
 @torch.no_grad()
 def save_trained(
-    model: PreTrainedModel, changed: set[str], source: Source, out: Path, add: Callable[[Path], None]
+    model: PreTrainedModel, changed: set[str], source: Source, out: Path, add_files: Callable[[Path], None]
 ) -> None:
-    """Take the `changed` tensors from `model`, and the rest from `source`, with any LoRA merged into them.
+    """Write the `changed` tensors from `model`, and all others from `source`, with any LoRA merged into them.
 
-    What did not train therefore keeps its stored precision, even if it was quantised or cast for the run. `add`
-    puts more files into the folder before it appears.
+    What did not train therefore keeps its stored precision, even if it was quantised or cast for the run. Every rank
+    must call this. `add_files` puts more files into the folder before it takes the name `out`.
     """
-    reader, live = Reader(source), {name.replace(".base_layer.", "."): x for name, x in model.state_dict().items()}
-    adapted = {
-        f"{name}.weight": module for name, module in model.named_modules() if hasattr(module, "get_delta_weight")
-    }
-    names, layout, tied = reader.stored(), layout_of(reader.model), reader.model.all_tied_weights_keys
-    changed = changed | {name for name in tied if tied[name] in changed}
+    reader = Reader(source)
+    stored_names = reader.stored()
+    layout = layout_of(reader.model)
+    tied_to = reader.model.all_tied_weights_keys
+    changed = changed | {name for name, original in tied_to.items() if original in changed}
+    # PEFT moves an adapted layer's own weights into a child called `base_layer`.
+    in_memory = {name.replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items()}
+    adapters = {f"{name}.weight": layer for name, layer in lora_layers(model).items()}
+
+    def finished(name: str, tensor: Tensor) -> Tensor:
+        """The tensor as it is to be stored."""
+        if name in adapters:
+            tensor = tensor.float() + adapters[name].get_delta_weight("default").cpu()
+        tensor = tensor.to("cpu", layout[name].dtype, copy=name in tied_to)  # safetensors refuses shared memory
+        if (name in changed or name in adapters) and not tensor.isfinite().all():
+            raise InputError(f"{name} is no longer finite, so nothing was written. Try a lower learning rate.")
+        return tensor
 
     with on_first_rank(lambda: new_folder(out)) as folder:
         writer = ShardWriter(folder)
-
-        def write(name: str, tensor: Tensor) -> None:
-            if name in adapted:
-                tensor = tensor.float() + adapted[name].get_delta_weight("default").cpu()
-            tensor = tensor.to("cpu", layout[name].dtype, copy=name in tied)
-            if (name in changed or name in adapted) and not tensor.isfinite().all():
-                raise InputError(f"{name} is no longer finite, so nothing was written. Try a lower learning rate.")
-            writer.add(name, tensor)
-
-        for name in filter(changed.__contains__, names):
-            wait_for_all()  # or the others would wait inside the gather while a shard is written
-            tensor = whole(live[name])
+        for name in stored_names:
+            if name not in changed:
+                continue
+            wait_for_all()  # or the others would wait inside `gather`, which times out, while a shard is written
+            tensor = gather(in_memory[name])
             if rank() == 0:
-                write(name, tensor)
+                writer.add(name, finished(name, tensor))
+
         if rank() == 0:
-            for name, tensor in reader.read(name for name in names if name not in changed):
-                write(name, tensor)
+            for name, tensor in reader.read(name for name in stored_names if name not in changed):
+                writer.add(name, finished(name, tensor))
             finish_copy(writer, reader.model, source)
-            add(folder)
+            add_files(folder)

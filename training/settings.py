@@ -1,5 +1,10 @@
-"""What a run was asked to do, and what follows from that for a given model."""
+"""The options of `train` as one record, and which parts of a given model they make train.
 
+A fusion is a host model joined to donor models by seams. Its stitches are the small linear maps in each seam, and are
+all that trains by default. A tower is an encoder for pictures, video or sound.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,30 +15,39 @@ from ..base_errors import InputError, require_positive
 from ..utils.models import has_attached_towers, host_of, seams_of
 from .ranks import world_size
 
-FULL_STEP = 8192  # tokens. More make a GPU no faster
-ENOUGH_STEPS = 250
+DEFAULT_BATCH_SIZE = 4
+STITCH_STEP_TOKENS = 512  # stitches alone learn best from steps about this small
+MAX_STEP_TOKENS = 8192  # larger steps make a GPU no faster
+MIN_STEPS = 250  # a batch grows to fill a GPU only while the run keeps this many steps
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What trains."""
+class TrainedParts:
+    """Which parts of a model train."""
 
     everything: bool
     lora: bool
     towers: bool
     stitches: bool
 
-    def batch_size(self, length: int, gpu_tokens: float) -> int:
-        """Small batches learn more from each token, so a GPU is filled only as far as enough steps remain."""
-        usual = 4 if self.everything or self.lora or self.towers else min(4, -(-512 // length))
-        return max(usual, int(min(FULL_STEP, gpu_tokens / ENOUGH_STEPS / world_size()) // length))
+    def default_batch_size(self, seq_len: int, gpu_tokens: float = 0) -> int:
+        """Rows in a step on each rank. `gpu_tokens` is the length of the run if it is on a GPU.
+
+        Small batches learn more from each token, so only a long run takes larger ones.
+        """
+        smallest = DEFAULT_BATCH_SIZE
+        if not (self.everything or self.lora or self.towers):
+            smallest = min(smallest, math.ceil(STITCH_STEP_TOKENS / seq_len))
+        step_tokens = min(MAX_STEP_TOKENS, gpu_tokens / MIN_STEPS / world_size())
+        return max(smallest, int(step_tokens // seq_len))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
-    """The options of `train`, which explains them."""
+    """The options of `train`, whose docstring explains each."""
 
     tokens: int | None
+    epochs: float | None
     seq_len: int | None
     batch_size: int | None
     learning_rate: float | None
@@ -41,6 +55,7 @@ class Settings:
     lora: bool
     lora_rank: int
     input_stitches: bool
+    anchor: bool
     control: str | None
     quantize: str | None
     shard: bool
@@ -48,30 +63,40 @@ class Settings:
     activation_checkpointing: bool
     save_minutes: float
     seed: int
-    epochs: float | None
     eval_data: Any
     column: str | None
     report_to: str | Sequence[str]
-    anchor: bool
 
     def __post_init__(self) -> None:
-        counts = ("tokens", "epochs", "batch_size", "learning_rate", "save_minutes", "lora_rank")
-        require_positive(**{name: getattr(self, name) for name in counts})
+        require_positive(
+            tokens=self.tokens,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+            save_minutes=self.save_minutes,
+            lora_rank=self.lora_rank,
+        )
         if self.full and self.lora:
             raise InputError("Choose one of --full and --lora.")
         if self.tokens and self.epochs:
             raise InputError("Choose one of --tokens and --epochs.")
-        self.epochs = self.epochs and float(self.epochs)
-        self.seed %= 2**32
+        if self.epochs is not None:
+            self.epochs = float(self.epochs)  # or a run begun with 2 would not resume with 2.0
+        self.seed %= 2**32  # NumPy takes no larger seed
 
-    def parts(self, name: str, config: PreTrainedConfig, has_media: bool) -> Parts:
-        """Stitches and attached towers train alone. A model with neither trains whole."""
-        attached = has_attached_towers(config)
-        everything = self.full or not (self.lora or attached or host_of(config) is not config)
+    def trained_parts(self, model_name: str, config: PreTrainedConfig, has_media: bool) -> TrainedParts:
+        """By default only stitches and attached towers train. A model that has neither trains whole."""
+        has_towers = has_attached_towers(config)
+        is_fusion = host_of(config) is not config
+        everything = self.full or not (self.lora or has_towers or is_fusion)
+        towers = has_towers and has_media
         stitches = not everything and any(seam.gate for seam in seams_of(config))
-        if not (everything or self.lora or (attached and has_media) or stitches):
-            lacking = f"{name} has no seams to train{', and the data has no media' * attached}"
-            raise InputError(f"{lacking}. Pass --lora, or --full to train it all.")
+
+        if not (everything or self.lora or towers or stitches):
+            problem = f"{model_name} has no seams to train"
+            if has_towers:
+                problem += ", and the data has no media"
+            raise InputError(f"{problem}. Pass --lora, or --full to train it all.")
         if self.quantize and (everything or self.shard or self.control == "random-donor"):
             raise InputError("Quantised weights cannot be trained, sharded or made random. Use stitches or --lora.")
-        return Parts(everything, self.lora, attached and has_media, stitches)
+        return TrainedParts(everything=everything, lora=self.lora, towers=towers, stitches=stitches)

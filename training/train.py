@@ -1,43 +1,52 @@
-"""`oblivion train`: fit a fusion's stitches, an adapter or a whole model, and write a complete folder."""
+"""`oblivion train`: fit a fusion's stitches, a LoRA adapter or a whole model, and write a complete folder.
 
+A fusion is a host model joined to donor models by seams, and stitches are the small linear maps in a seam. A seam's
+gate scales its effect, so one with a gate of 0 is closed and does not train. A tower encodes pictures, video or sound.
+"""
+
+import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PrinterCallback
+from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 
 from ..base_errors import InputError
-from ..checkpoints.loading import fast_precision, load_model, quantized
+from ..checkpoints.loading import fast_precision, load_model, quantization_options
 from ..checkpoints.source import Source
 from ..data.documents import Documents
-from ..data.rows import Row, RowMaker, row_length
+from ..data.rows import RowMaker, row_length
 from ..modeling_oblivion import HEAD_MAPS
 from ..utils.console import note, progress
-from ..utils.files import PathLike, claimed, read_json, read_tensors, require_new, require_space
+from ..utils.files import PathLike, lock_folder, read_json, read_tensors, require_new, require_space
 from ..utils.models import on_device_of, seams_of
 from . import ranks
-from .anchor import Anchor, prepare_seams
+from .anchor import Anchor, prepare_anchored_seams
+from .arguments import set_intervals, training_arguments
+from .controls import mark_control, reset_control
 from .frozen_cache import cache_encoders, cache_first_block
+from .identity import Identity, run_identity
 from .judge import Judge
-from .record import write_record
-from .resuming import RECORD, SETTINGS, clear_run, format_of, identity, older_identity, resume_point, run_folder
+from .objective import AnchoredObjective, NextTokenObjective, Objective
+from .plan import RunPlan
+from .rates import default_rate
+from .record import LogEntry, identity_file, write_record
+from .resuming import StartingPoint, resume_or_begin
+from .run_folder import CACHE_FOLDER, remove_run_folder, run_folder_for
 from .saving import save_trained
-from .schedule import Schedule
-from .settings import Parts, Settings
-from .trainable import TOWERS, add_lora, mark_control, reset_control, settle_frozen, thaw, thaw_seams
-from .trainer import LeanTrainer, StepCallback, arguments_for, divisible
-from .whitening import Coordinates, measure
+from .schedule import Schedule, take_rows
+from .settings import Settings, TrainedParts
+from .trainable import TOWER_MODULES, freeze_all_but, trained_parameters
+from .trainer import LeanTrainer, StepCallback, TrainedTensors
+from .whitening import Coordinates, measure, tokens_to_measure
 
-FULL_RATE = 2e-5
-PART_RATES = {".lora_": 5e-4, ".vote.share": 0.1, ".vote.weigh.bias": 0.03}
-NEW_PARTS_RATE = 0.5  # over the host's width, since Adam moves an output by about the rate times the fan-in
-GATE_PACE = 3  # times that for a learnt gate, which must close on other text before the stitch has learnt much
-WHITENING_TOKENS = 8  # for each input of a stitch
+# A checkpoint holds each trained tensor and Adam's two moments, and the old one stays until the new one is whole.
+CHECKPOINT_COPIES = 6
 
 
 def train(
@@ -84,10 +93,10 @@ def train(
         learning_rate: The peak rate. By default each part gets one that suits it.
         full: Train all weights.
         lora: Also train LoRA on the text layers, in place of the layers themselves, and merge it into the result.
-        lora_rank: Its rank.
+        lora_rank: The rank of LoRA's adapters.
         input_stitches: Train input stitches even if they are calibrated.
         control: "no-donor" or "random-donor". Trains what a fusion must beat to show that its donors help.
-        quantize: "4bit" or "8bit". Holds the frozen layers so during the run. The result has the original ones.
+        quantize: "4bit" or "8bit". Quantises the frozen layers during the run. The result has the originals.
         shard: Spread the weights over the ranks with FSDP2, as a launcher's FSDP config also does.
         packing: Put several short documents in a row, if the model keeps them apart.
         activation_checkpointing: Save memory by running each layer again in the backward pass.
@@ -98,138 +107,206 @@ def train(
         column: The data's column to read, if it has none of the usual forms.
         report_to: Trackers as `Trainer` names them, such as "tensorboard".
         device: Such as "cpu" or "cuda:1". By default, the GPUs if there are any.
-        dtype: That in which the frozen layers run. The result keeps the model's own.
-        anchor: Hold seams to the host on text that it samples, and after media if the data has none.
+        dtype: The dtype in which the frozen layers run. The result keeps the model's own.
+        anchor: Keep a fusion close to its host on text that the host samples, and after media if the data has none.
     """
-    settings = Settings(**{name: x for name, x in locals().items() if name in Settings.__annotations__})
-    settings.shard = (ranks.asked_for_fsdp() or shard) and ranks.world_size() > 1
-    if not (isinstance(out, str | os.PathLike) and (Path(out).expanduser() / RECORD / SETTINGS).exists()):
+    wants_shards = ranks.take_fsdp_request() or shard
+    settings = Settings(
+        tokens=tokens,
+        epochs=epochs,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        full=full,
+        lora=lora,
+        lora_rank=lora_rank,
+        input_stitches=input_stitches,
+        anchor=anchor,
+        control=control,
+        quantize=quantize,
+        shard=wants_shards and ranks.world_size() > 1,
+        packing=packing,
+        activation_checkpointing=activation_checkpointing,
+        save_minutes=save_minutes,
+        seed=seed,
+        eval_data=eval_data,
+        column=column,
+        report_to=report_to,
+    )
+    if not _is_trained_model(out):  # which may be the result of this very call, killed as it was tidying up
         require_new(out)
-    source, out = Source(model, device=device, dtype=dtype), Path(out).expanduser()
-    documents, maker = Documents(data, column), RowMaker(source, seq_len)
-    parts = settings.parts(source.name, source.config, documents.has_media)
-    same_run = identity(maker, documents, settings, parts)
-    if out.exists() and read_json(out / RECORD / SETTINGS) == same_run:
+    out = Path(out).expanduser()
+    source = Source(model, device=device, dtype=dtype)
+    documents = Documents(data, column)
+    maker = RowMaker(source, seq_len)
+    parts = settings.trained_parts(source.name, source.config, documents.has_media)
+    identity = run_identity(maker, documents, settings, parts)
+
+    if out.exists() and read_json(identity_file(out)) == identity:
         note(f"{out} is the result of this very run.")
     else:
-        _train(require_new(out), documents, maker, settings, parts, same_run)
+        _train(require_new(out), documents, maker, settings, parts, identity)
     if ranks.rank() == 0:
-        clear_run(out)
+        remove_run_folder(out)
     return out
 
 
-def _load(source: Source, settings: Settings, parts: Parts) -> tuple[PreTrainedModel, set[str]]:
-    """The model with all but `parts` frozen, and the names of the tensors that a control has changed."""
-    options = quantized(settings.quantize, spared=TOWERS if parts.towers else ())
-    if settings.shard:  # shards cannot change their dtype afterwards
-        options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
-        options["dtype"] = torch.float32 if parts.everything or parts.towers else "auto"
-    elif ranks.world_size() > 1:
-        options["device_map"] = ranks.own_device() if source.on_gpu else "cpu"
-    if source.dtype == "float16":
-        raise InputError("Gradients vanish in float16. Train in bfloat16 or float32.")
-    model = load_model(source, offload=False, widen=True, **options)
-    changed = reset_control(model, settings.seed) if settings.control else set()
-    weights = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    model.requires_grad_(False)
-    if parts.lora:
-        add_lora(model, settings.lora_rank, settings.seed)
-    thaw(model, [name for name in weights if parts.everything or (parts.towers and any(x in name for x in TOWERS))])
-    if parts.stitches:
-        thaw_seams(model, settings.input_stitches)
-    if not parts.everything:
-        settle_frozen(model)
-    return model, changed
+def _is_trained_model(out: object) -> bool:
+    return isinstance(out, str | os.PathLike) and identity_file(Path(out).expanduser()).exists()
 
 
 def _train(
-    out: Path, documents: Documents, maker: RowMaker, settings: Settings, parts: Parts, same_run: dict[str, Any]
+    out: Path, documents: Documents, maker: RowMaker, settings: Settings, parts: TrainedParts, identity: Identity
 ) -> None:
-    source, run = maker.source, run_folder(out)
-    if settings.control:
-        mark_control(source.config, settings.control)
-    version = format_of(run)
-    schedule = Schedule(documents, maker, settings, at_once=version < 3)
+    """Check all that can be checked without the weights, then load them, and finish the plan."""
+    source = maker.source
+    folder = run_folder_for(out)
+    _update_config(source, settings, parts, documents.has_media)
+    schedule = Schedule(documents, maker, settings)
     judge = Judge(schedule, settings)
-    length = row_length(None if documents.has_media else settings.seq_len, source.config)
-    gpu_tokens = schedule.tokens if source.on_gpu and version > 2 else 0  # an older run keeps its batch
-    settings.batch_size = settings.batch_size or parts.batch_size(length, gpu_tokens)
-    arguments = arguments_for(run, source, settings)
-    for seam in seams_of(source.config) if parts.stitches and documents.has_media else ():
-        seam.writes_after_media |= bool(seam.gate)
-    model, changed = _load(source, settings, parts)
-    writing = [x.name for x in seams_of(source.config) if parts.stitches and x.gate and x.after_layer is not None]
-    anchored = writing if settings.anchor and version > 2 else []
-    prepare_seams(model, source.config, anchored, documents.has_media)
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    require_space(out, source.weight_bytes() + 6 * sum(weight.nbytes for weight in trained.values()))
+    # With media, `seq_len` is only a limit for conversations that are never cut, and says little of a typical row.
+    seq_len = row_length(None if documents.has_media else settings.seq_len, source.config)
+    gpu_tokens = schedule.tokens if source.on_gpu else 0
+    batch_size = settings.batch_size or parts.default_batch_size(seq_len, gpu_tokens)
+    arguments = training_arguments(folder, source, settings, batch_size)
+
+    model = _load(source, settings, parts)
+    reset_names = reset_control(model, settings.seed) if settings.control else set()
+    freeze_all_but(model, parts, settings)
+    prepare_anchored_seams(model, source.config, _anchored_seams(source, settings, parts), documents.has_media)
+    trained_bytes = sum(weight.nbytes for weight in trained_parameters(model).values())
+    require_space(out, source.weight_bytes() + CHECKPOINT_COPIES * trained_bytes)
 
     schedule.arrange(model)
-    steps = -(-len(schedule) // (arguments.per_device_train_batch_size * ranks.world_size()))
-    # A warm-up's first step has a rate of 0, so a very short run has none.
-    arguments.warmup_steps = -(-steps // 20) if steps >= 20 else 0
-    arguments.logging_steps = min(10, -(-steps // 50))
-
-    def batch_of(some: list[Row]) -> Row:
-        return maker.collate(some) | {"use_cache": False}  # with a cache, stock masks ignore packing
-
-    with ranks.on_first_rank(lambda: claimed(run)), ExitStack() as caches:
-        expected = same_run | (older_identity(source, schedule.known, settings) if version < 3 else {})
-        checkpoint = ranks.agreed(resume_point(run, expected) if ranks.rank() == 0 else None)
-        caches.enter_context(cache_encoders(model, run / "blocks"))
-        before = judge.loss(model, "Scoring before")
-        stitches = _whiten(model, schedule.known, batch_of, settings, source) if parts.stitches else {}
-        anchor = Anchor(model, maker.tokenizer, schedule.tokens, length, steps, settings.seed) if anchored else None
-        if stitches and not settings.shard:  # a rank that skipped a sharded block would leave the others waiting
-            stop_caching = cache_first_block(model, schedule.known + (anchor.rows if anchor else []), run / "blocks")
-        else:
-            stop_caching = ExitStack()
-        rates = _rates(model, stitches, steps, settings, parts)
-        peaks = " and ".join(f"{rate:.2g}" for rate in sorted({rates[name] for name in trained}))
-        count = sum(map(torch.numel, trained.values()))
-        note(f"Training {count:,} parameters for {steps:,} steps at a rate of {peaks}.")
-        for name, own in stitches.items():
-            trained[f"seams.{name}.output_stitch.gain"] = own.gain
-            if version > 1:  # an older run ends as it began
-                trained[f"seams.{name}.output_stitch.log_scale"] = own.log_scale
-        with stop_caching, progress("Training", steps) as advance:
-            watcher = StepCallback(settings.save_minutes, advance)
-            trainer = LeanTrainer(model, arguments, partial(divisible, batch_of), schedule, callbacks=[watcher])
-            trainer.choose(trained, rates, list(stitches.values()), anchor)
-            trainer.remove_callback(PrinterCallback)
-            trainer.train(resume_from_checkpoint=checkpoint)
-        after = judge.loss(model, "Scoring after")
-        log = [{"step": 0, judge.key: before}, *trainer.state.log_history, {"step": steps, judge.key: after}]
-        save_trained(model, changed | set(trained), source, out, lambda x: write_record(x, run, same_run, log))
-    judge.conclude(before, after)
+    steps = math.ceil(len(schedule) / (batch_size * ranks.world_size()))
+    set_intervals(arguments, steps)
+    plan = RunPlan(
+        source=source,
+        folder=folder,
+        settings=settings,
+        parts=parts,
+        identity=identity,
+        schedule=schedule,
+        arguments=arguments,
+        seq_len=seq_len,
+        steps=steps,
+    )
+    _carry_out(plan, model, judge, reset_names, out)
 
 
-def _rates(
-    model: PreTrainedModel, stitches: dict[str, Coordinates], steps: int, settings: Settings, parts: Parts
-) -> dict[str, float]:
-    """The peak rate of each tensor."""
-    usual = FULL_RATE if parts.everything else NEW_PARTS_RATE / model.config.get_text_config().hidden_size
-    rates = {}
-    for name, _ in model.named_parameters():
-        own = (rate for part, rate in PART_RATES.items() if part in name)
-        rates[name] = settings.learning_rate or next(
-            own, usual * (GATE_PACE if "gate_stitch" in name and not parts.everything else 1)
-        )
-    for name, stitch in stitches.items():
-        rates |= {f"seams.{name}.output_stitch.{x}": y for x, y in stitch.rates(steps, settings.learning_rate).items()}
-    return rates
+def _carry_out(plan: RunPlan, model: PreTrainedModel, judge: Judge, reset_names: set[str], out: Path) -> None:
+    """Score, fit, score again and save. `reset_names` are tensors that differ from the source's without training."""
+    trained = trained_parameters(model)
+    with ranks.on_first_rank(lambda: lock_folder(plan.folder)):
+        start = StartingPoint()
+        if ranks.rank() == 0:
+            start = resume_or_begin(plan, trained)
+        start = ranks.broadcast(start)
+        if start.is_migrated:  # its first steps may have trained on the rows that are held out now
+            judge.rows_are_unseen = False
+
+        with cache_encoders(model, plan.folder / CACHE_FOLDER):
+            loss_before = judge.loss(model, "Scoring before")
+            history = _fit(model, plan, start.checkpoint)
+            loss_after = judge.loss(model, "Scoring after")
+
+        log = [{"step": 0, judge.log_key: loss_before}, *history, {"step": plan.steps, judge.log_key: loss_after}]
+        add_record = partial(write_record, run_folder=plan.folder, identity=plan.identity, log=log)
+        save_trained(model, reset_names | set(trained), plan.source, out, add_record)
+    judge.conclude(loss_before, loss_after)
 
 
-def _whiten(
-    model: PreTrainedModel, rows: list[Row], batch_of: Callable, settings: Settings, source: Source
-) -> dict[str, Coordinates]:
-    stitches = [seam.output_stitch for seam in model.seams.values() if seam.output_stitch is not None]
-    wanted, sample = WHITENING_TOKENS * max((stitch.in_features for stitch in stitches), default=0), []
-    for row in rows[: len({id(row) for row in rows})]:
-        if wanted > 0:
-            sample.append(row)
-            wanted -= len(row["input_ids"])
-    size = settings.batch_size or 1
-    batches = (on_device_of(model, batch_of(sample[at : at + size])) for at in range(0, len(sample), size))
+def _update_config(source: Source, settings: Settings, parts: TrainedParts, has_media: bool) -> None:
+    """Make the changes to the config that the model must be loaded with. The result is saved with them."""
+    if settings.control:
+        mark_control(source.config, settings.control)
+    if parts.stitches and has_media:
+        for seam in seams_of(source.config):
+            if seam.gate:
+                seam.writes_after_media = True  # an earlier run on text alone may have closed it
+
+
+def _load(source: Source, settings: Settings, parts: TrainedParts) -> PreTrainedModel:
+    options = quantization_options(settings.quantize, spared=TOWER_MODULES if parts.towers else ())
+    if settings.shard:
+        options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
+        # What trains must be in fp32, and a shard cannot change its dtype afterwards.
+        options["dtype"] = torch.float32 if parts.everything or parts.towers else "auto"
+    elif ranks.world_size() > 1:
+        options["device_map"] = ranks.rank_device() if source.on_gpu else "cpu"
+    if source.dtype == "float16":
+        raise InputError("Gradients vanish in float16. Train in bfloat16 or float32.")
+    return load_model(source, offload=False, widen=True, **options)
+
+
+def _anchored_seams(source: Source, settings: Settings, parts: TrainedParts) -> list[str]:
+    """The names of the seams that are kept close to the host: those that train, and write to its residual stream."""
+    if not (settings.anchor and parts.stitches):
+        return []
+    return [seam.name for seam in seams_of(source.config) if seam.gate and seam.writes]
+
+
+def _fit(model: PreTrainedModel, plan: RunPlan, checkpoint: Path | None) -> list[LogEntry]:
+    """Run the optimizer from `checkpoint`, or from the start, and return `Trainer`'s log."""
+    # These are made from the untrained model, before any checkpoint is loaded, so a resumed run gets the same.
+    coordinates = _measure_coordinates(model, plan)
+    objective = _choose_objective(model, plan)
+    tensors = _trained_tensors(model, plan, coordinates)
+
+    block_cache: AbstractContextManager = nullcontext()
+    if coordinates and not plan.settings.shard:  # a rank that skipped a sharded block would leave the others waiting
+        rows = plan.schedule.leading_rows + objective.penalty_rows()
+        block_cache = cache_first_block(model, rows, plan.folder / CACHE_FOLDER)
+
+    _announce(model, tensors, plan.steps)
+    with block_cache, progress("Training", plan.steps) as advance:
+        trainer = LeanTrainer(model, plan, tensors, objective, StepCallback(plan.settings.save_minutes, advance))
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    return trainer.state.log_history
+
+
+def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:
+    if not _anchored_seams(plan.source, plan.settings, plan.parts):
+        return NextTokenObjective()
+    schedule = plan.schedule
+    anchor = Anchor(model, schedule.maker.tokenizer, schedule.tokens, plan.seq_len, plan.steps, plan.settings.seed)
+    return AnchoredObjective(anchor)
+
+
+def _measure_coordinates(model: PreTrainedModel, plan: RunPlan) -> dict[str, Coordinates]:
+    """The whitened coordinates in which each seam's output stitch trains, measured on the run's first rows."""
+    if not plan.parts.stitches:
+        return {}
+    first_pass = plan.schedule.leading_rows[: len(plan.schedule.rows)]
+    rows = take_rows(first_pass, tokens_to_measure(model))
+    groups = [rows[start : start + plan.batch_size] for start in range(0, len(rows), plan.batch_size)]
+    batches = (on_device_of(model, plan.collate(group)) for group in groups)
+
+    head_maps_file = plan.source.find(HEAD_MAPS)
+    head_maps = read_tensors(head_maps_file) if head_maps_file else {}
     with fast_precision(model):
-        return measure(model, batches, read_tensors(path) if (path := source.find(HEAD_MAPS)) else {})
+        return measure(model, batches, head_maps)
+
+
+def _trained_tensors(model: PreTrainedModel, plan: RunPlan, coordinates: dict[str, Coordinates]) -> TrainedTensors:
+    """The model's parameters that train, and those of the whitened coordinates, each with its peak rate."""
+    chosen_rate = plan.settings.learning_rate
+    hidden_size = model.config.get_text_config().hidden_size
+    parameters = trained_parameters(model)
+    rates = {name: chosen_rate or default_rate(name, hidden_size, plan.parts.everything) for name in parameters}
+
+    for seam_name, stitch_coordinates in coordinates.items():
+        stitch_name = f"seams.{seam_name}.output_stitch"
+        parameters[f"{stitch_name}.gain"] = stitch_coordinates.gain
+        parameters[f"{stitch_name}.log_scale"] = stitch_coordinates.log_scale
+        for name, rate in stitch_coordinates.rates(plan.steps, chosen_rate).items():
+            rates[f"{stitch_name}.{name}"] = rate
+    return TrainedTensors(parameters, rates, list(coordinates.values()))
+
+
+def _announce(model: PreTrainedModel, tensors: TrainedTensors, steps: int) -> None:
+    parameters = trained_parameters(model)
+    count = sum(weight.numel() for weight in parameters.values())
+    distinct_rates = sorted({tensors.rates[name] for name in parameters})
+    rates = " and ".join(f"{rate:.2g}" for rate in distinct_rates)
+    note(f"Training {count:,} parameters for {steps:,} steps at a rate of {rates}.")

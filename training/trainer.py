@@ -1,11 +1,16 @@
-"""A `Trainer` whose checkpoints are small, appear whole, and hold no pickles."""
+"""The `Trainer` that `train` runs. It minimises a given objective, and survives running out of GPU memory.
+
+Its checkpoints hold only the tensors that train, appear all at once, and contain no pickles.
+"""
 
 import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +20,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
     Trainer,
     TrainerCallback,
     TrainerControl,
@@ -22,78 +29,60 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
-from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..base_config import VersionedConfig
 from ..base_errors import InputError
-from ..checkpoints.loading import uses_bfloat16
-from ..checkpoints.source import Source
-from ..utils.console import note
-from ..utils.files import new_folder, read_json, read_tensors
-from .anchor import Anchor
-from .ranks import agreed, local, on_first_rank, rank, whole, world_size
-from .settings import Settings
+from ..data.rows import TokenRow
+from ..utils.console import Advance, note
+from ..utils.files import new_folder, read_tensors
+from .objective import ModelInputs, Objective, StepBatch
+from .plan import RunPlan
+from .ranks import broadcast, gather, local_shard, on_first_rank, rank, world_size
+from .run_folder import OPTIMIZER_FILE, WEIGHTS_FILE, checkpoint_path, checkpoints_in, read_checkpoint_file, step_of
 from .whitening import Coordinates
 
-WEIGHTS = "trained-{rank}.safetensors"
-OPTIMIZER = "optimizer-{rank}.safetensors"
+SEED_STRIDE = 1_000_003  # keeps the steps' seeds of one run apart from those of a run with the next seed
+REPORTS_PER_RUN = 10
+MAX_SECONDS_BETWEEN_REPORTS = 30
 
 
-def checkpoints_in(run: Path) -> list[Path]:
-    """The run's checkpoints, oldest first."""
-    return sorted(run.glob("checkpoint-*"), key=lambda path: int(path.name.rpartition("-")[2]))
+@dataclass(frozen=True)
+class TrainedTensors:
+    """What the optimizer moves.
 
+    Attributes:
+        parameters: The tensors, by the names under which a checkpoint holds them.
+        rates: The peak learning rate for each name.
+        coordinates: For some of the tensors, a change of coordinates to make around each of Adam's steps.
+    """
 
-def _read(path: Path, reader: Callable[[Path], Any] = read_tensors) -> Any:
-    try:
-        return reader(path)
-    except InputError as error:
-        raise InputError(f"{error} Remove {path.parent} to start again.") from None
+    parameters: dict[str, nn.Parameter]
+    rates: dict[str, float]
+    coordinates: list[Coordinates]
 
-
-def _trackers(names: str | Sequence[str]) -> list[str]:
-    names = [name for name in ([names] if isinstance(names, str) else names) if name != "none"]
-    if missing := set(names) - set(installed := get_available_reporting_integrations()):
-        raise InputError(f"report_to names {min(missing)}, which is not among the installed trackers: {installed}.")
-    return names
-
-
-def arguments_for(run: Path, source: Source, settings: Settings) -> TrainingArguments:
-    """One pass over the rows as they come. `StepCallback` decides when to save."""
-    on_cpu, together = not source.on_gpu, world_size() > 1
-    if on_cpu and torch.device(source.device or "cpu").type != "cpu":
-        raise InputError(f"Training runs on the CPU or on CUDA, not on {source.device}.")
-    arguments = TrainingArguments(
-        output_dir=str(run),
-        num_train_epochs=1,
-        train_sampling_strategy="sequential",
-        per_device_train_batch_size=settings.batch_size,
-        use_cpu=on_cpu,
-        bf16=uses_bfloat16(source),
-        ddp_backend="gloo" if on_cpu and together else None,
-        ddp_find_unused_parameters=not isinstance(source.config, VersionedConfig),  # a stock model's towers may be idle
-        activation_checkpointing=settings.activation_checkpointing,
-        seed=settings.seed,
-        save_strategy="no",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        remove_unused_columns=False,
-        report_to=_trackers(settings.report_to),
-    )
-    if not (on_cpu or together) and (index := torch.device(source.device or "cuda").index):
-        vars(arguments)["_setup_devices"] = arguments.distributed_state.device = torch.device("cuda", index)
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # one process spreads the layers over its GPUs, and copies none
-    return arguments
+    def make_optimizer(self) -> torch.optim.Adam:
+        """Adam, with one group for each rate."""
+        groups: dict[tuple[float, bool], list[nn.Parameter]] = defaultdict(list)
+        for name, weight in self.parameters.items():
+            is_sharded = isinstance(weight, DTensor)  # one fused kernel cannot serve sharded and whole tensors
+            groups[self.rates[name], is_sharded].append(weight)
+        param_groups = [{"params": weights, "lr": rate} for (rate, _), weights in groups.items()]
+        optimizer = torch.optim.Adam(param_groups, fused=True)
+        for coordinates in self.coordinates:
+            optimizer.register_step_pre_hook(coordinates.enter)
+            optimizer.register_step_post_hook(coordinates.leave)
+        return optimizer
 
 
 class StepCallback(TrainerCallback):
-    """Seeds each step from its number, so that checkpoints need no random state. Also saves, and shows the loss."""
+    """Seeds each step from its number, so that checkpoints need no random state. Times saves, and shows the loss."""
 
-    def __init__(self, save_minutes: float, advance: Callable[..., None]) -> None:
-        self.interval, self.saved_at, self.advance = 60 * save_minutes, time.monotonic(), advance
-        self.unsaid: list[float] = []
-        self.said_at = self.saved_at
+    def __init__(self, save_minutes: float, advance: Advance) -> None:
+        self.save_seconds = 60 * save_minutes
+        self.advance = advance
+        self.saved_at = time.monotonic()
+        self.reported_at = self.saved_at
+        self.unreported_losses: list[float] = []
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -103,130 +92,185 @@ class StepCallback(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        set_seed((args.seed * 1_000_003 + state.global_step) % 2**32)
+        set_seed((args.seed * SEED_STRIDE + state.global_step) % 2**32)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.advance(1)
-        if agreed(time.monotonic() - self.saved_at >= self.interval):
-            control.should_save, self.saved_at = True, time.monotonic()
+        is_time_to_save = time.monotonic() - self.saved_at >= self.save_seconds
+        if broadcast(is_time_to_save):  # all ranks must save at the same step
+            control.should_save = True
+            self.saved_at = time.monotonic()
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
-    ) -> None:
-        if "loss" in logs:
-            self.unsaid.append(logs["loss"])
-            self.advance(0, f"Training, loss {logs['loss']:.3f}")
-            if 10 * len(self.unsaid) * args.logging_steps >= state.max_steps or time.monotonic() > self.said_at + 30:
-                note(f"Step {state.global_step:,} of {state.max_steps:,}: loss {fmean(self.unsaid):.4f}")
-                self.unsaid, self.said_at = [], time.monotonic()
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        loss = kwargs["logs"].get("loss")
+        if loss is None:
+            return
+        self.advance(0, f"Training, loss {loss:.3f}")
+        self.unreported_losses.append(loss)
+        unreported_steps = len(self.unreported_losses) * args.logging_steps
+        silent_seconds = time.monotonic() - self.reported_at
+        if unreported_steps >= state.max_steps / REPORTS_PER_RUN or silent_seconds > MAX_SECONDS_BETWEEN_REPORTS:
+            note(f"Step {state.global_step:,} of {state.max_steps:,}: loss {fmean(self.unreported_losses):.4f}")
+            self.unreported_losses = []
+            self.reported_at = time.monotonic()
 
 
-def divisible(collate: Callable[[list], dict[str, Any]], rows: list) -> dict[str, Any]:
-    """A batch that can be made again in parts of so many rows."""
-    return collate(rows) | {"parts": lambda size: [collate(rows[at : at + size]) for at in range(0, len(rows), size)]}
+def _collate_divisibly(collate: Callable[[list[TokenRow]], ModelInputs], rows: list[TokenRow]) -> ModelInputs:
+    """A batch with one more entry, `split(size)`, which makes it again as batches of `size` rows."""
+
+    def split(size: int) -> list[ModelInputs]:
+        return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+    return {**collate(rows), "split": split}
 
 
 class LeanTrainer(Trainer):
-    """Saves the trained tensors and their optimizer state by name, and keeps the latest checkpoint alone.
+    """Trains `tensors` on the rows of `plan` to minimise `objective`, and keeps only the latest checkpoint."""
 
-    If the tensors are sharded, each rank saves its own parts.
-    """
-
-    def choose(
+    def __init__(
         self,
-        trained: dict[str, nn.Parameter],
-        rates: dict[str, float],
-        stitches: list[Coordinates],
-        anchor: Anchor | None,
+        model: PreTrainedModel,
+        plan: RunPlan,
+        tensors: TrainedTensors,
+        objective: Objective,
+        callback: TrainerCallback,
     ) -> None:
-        """Say what trains, at which peak rates, which stitches step in coordinates of their own, and on what anchor."""
-        self.trained, self.anchor, groups = trained, anchor, defaultdict(list)
-        self.rows_at_once = self.args.per_device_train_batch_size
-        self.part = rank() if any(isinstance(weight, DTensor) for weight in trained.values()) else 0
-        for name, weight in trained.items():
-            groups[rates[name], type(weight)].append(weight)  # one kernel cannot serve sharded and whole tensors
-        self.optimizer = torch.optim.Adam(
-            [{"params": some, "lr": rate} for (rate, _), some in groups.items()], fused=True
-        )
-        for stitch in stitches:
-            self.optimizer.register_step_pre_hook(stitch.enter)
-            self.optimizer.register_step_post_hook(stitch.leave)
+        collator = partial(_collate_divisibly, plan.collate)
+        super().__init__(model, plan.arguments, collator, plan.schedule, callbacks=[callback])
+        self.remove_callback(PrinterCallback)
+        self.optimizer = tensors.make_optimizer()
+        self.objective = objective
+        self.run_folder = plan.folder
+        self.trained = tensors.parameters
+        self.rows_at_once = plan.batch_size
+        # Each rank saves its own parts of sharded tensors. Whole ones are the same everywhere, so rank 0 saves them.
+        is_sharded = any(isinstance(weight, DTensor) for weight in self.trained.values())
+        self.file_rank = rank() if is_sharded else 0
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        """Out of memory, take the step again in smaller parts, and at last with its layers recomputed."""
-        parts, step = inputs.pop("parts"), super().training_step
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor:
+        """The objective's loss. Only `Trainer`'s evaluation, which `train` never runs, asks for the outputs too."""
+        next_token_loss = partial(super().compute_loss, model, inputs, num_items_in_batch=num_items_in_batch)
+        return self.objective.loss(StepBatch(model, inputs, num_items_in_batch, next_token_loss))
+
+    def training_step(
+        self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | int | None = None
+    ) -> Tensor:
+        """Compute a step's gradients. If memory runs out, start the step again in a way that needs less."""
+        split = inputs.pop("split")
         while True:
-            batches = (
-                [inputs] if self.rows_at_once == self.args.per_device_train_batch_size else parts(self.rows_at_once)
-            )
-            with suppress(torch.OutOfMemoryError):  # whose traceback holds the step's tensors, so it must end first
-                for penalty in self.anchor.losses(self.state.global_step) if self.anchor else ():
-                    self.accelerator.backward(penalty)  # the ranks average it with the gradients that follow
-                return torch.stack([step(model, batch, num_items_in_batch) for batch in batches]).sum()
+            fits_at_once = self.rows_at_once == self.args.per_device_train_batch_size
+            batches = [inputs] if fits_at_once else split(self.rows_at_once)
+            # The error's traceback holds the step's tensors, so the retry must happen outside any `except` block.
+            with suppress(torch.OutOfMemoryError):
+                return self._accumulate_gradients(model, batches, num_items_in_batch)
             model.zero_grad()
-            self._make_do()
+            self._use_less_memory()
 
-    def _make_do(self) -> None:
-        if world_size() > 1 or (self.rows_at_once == 1 and self.model.is_activation_checkpointing):
+    def _accumulate_gradients(
+        self, model: nn.Module, batches: list[ModelInputs], step_labels: Tensor | int | None
+    ) -> Tensor:
+        # Penalties come first, so that the ranks average their gradients along with those of the batches.
+        for penalty in self.objective.penalties(self.state.global_step):
+            self.accelerator.backward(penalty)
+        losses = []
+        for batch in batches:
+            losses.append(super().training_step(model, batch, step_labels))
+        return torch.stack(losses).sum()
+
+    def _use_less_memory(self) -> None:
+        """Halve the rows that run at once, and when only one is left, recompute activations."""
+        has_tried_everything = self.rows_at_once == 1 and self.model.is_activation_checkpointing
+        if has_tried_everything or world_size() > 1:  # one rank cannot repeat a step without the others
             raise InputError(
                 "A step does not fit in GPU memory. The run's checkpoint is kept. Try --activation-checkpointing, with "
                 "which it resumes, or else --quantize, or a smaller --seq-len or --batch-size."
             )
         if self.rows_at_once == 1:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
-        self.rows_at_once = -(-self.rows_at_once // 2)
-        how = " and recomputes its layers" * self.model.is_activation_checkpointing
-        note(f"Out of memory. Each step now takes {self.rows_at_once} rows at a time{how}, to the same result.")
+        self.rows_at_once = math.ceil(self.rows_at_once / 2)
 
-    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        remedy = f"takes {self.rows_at_once} rows at a time"
+        if self.model.is_activation_checkpointing:
+            remedy += " and recomputes its layers"
+        note(f"Out of memory. Each step now {remedy}, to the same result.")
+
+    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         norm = super()._clip_grad_norm(*args, **kwargs)
-        if not math.isfinite(whole(norm)):
+        if not math.isfinite(gather(norm)):
             raise InputError(
                 f"Step {self.state.global_step + 1} gave a gradient that is not finite, so the run stopped before "
                 "applying it. Try a lower learning rate."
             )
         return norm
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        run, trained = Path(self.args.output_dir), self.trained
-        older = checkpoints_in(run)
-        moments = {f"{name}.{kind}": x for name, w in trained.items() for kind, x in self.optimizer.state[w].items()}
-        with on_first_rank(lambda: new_folder(run / f"checkpoint-{self.state.global_step}")) as folder:
-            for file, tensors in ((WEIGHTS, trained), (OPTIMIZER, moments)) if self.part == rank() else ():
-                save_file(
-                    {name: local(x.detach()) for name, x in tensors.items()}, folder / file.format(rank=self.part)
-                )
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        superseded = checkpoints_in(self.run_folder)
+        adam_state = {}
+        for name, weight in self.trained.items():
+            for kind, tensor in self.optimizer.state[weight].items():
+                adam_state[f"{name}.{kind}"] = tensor
+
+        checkpoint = checkpoint_path(self.run_folder, self.state.global_step)
+        with on_first_rank(lambda: new_folder(checkpoint)) as draft:
+            if rank() == self.file_rank:
+                _save_shards(self.trained, draft / WEIGHTS_FILE.format(rank=self.file_rank))
+                _save_shards(adam_state, draft / OPTIMIZER_FILE.format(rank=self.file_rank))
             if rank() == 0:
-                self.state.save_to_json(folder / TRAINER_STATE_NAME)
-        for checkpoint in older if rank() == 0 else ():
-            shutil.rmtree(checkpoint)
+                self.state.save_to_json(draft / TRAINER_STATE_NAME)
+        if rank() == 0:
+            for older in superseded:
+                shutil.rmtree(older)
 
     @torch.no_grad()
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        saved = _read(Path(resume_from_checkpoint) / WEIGHTS.format(rank=self.part))
-        _read(Path(resume_from_checkpoint) / TRAINER_STATE_NAME, read_json)
+        file = Path(resume_from_checkpoint) / WEIGHTS_FILE.format(rank=self.file_rank)
+        saved = read_checkpoint_file(file, read_tensors)
         for name, weight in self.trained.items():
-            local(weight).copy_(saved[name])
+            local_shard(weight).copy_(saved[name])
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._restore_adam(Path(checkpoint) / OPTIMIZER_FILE.format(rank=self.file_rank))
+            self._restore_learning_rates(step_of(Path(checkpoint)))
 
     @torch.no_grad()
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
+    def _restore_adam(self, file: Path) -> None:
+        # Our file knows a tensor by its name, and an optimizer's state dict by its position.
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        slots = {weight: slot for slot, weight in enumerate(weights)}
-        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in _read(Path(checkpoint) / OPTIMIZER.format(rank=self.part)).items():
-            name, _, kind = key.rpartition(".")
-            weight, own = self.trained[name], state[slots[self.trained[name]]]
-            own[kind] = tensor.clone() if kind == "step" else torch.empty_like(weight)
-            local(own[kind]).copy_(tensor)
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        position_of = {weight: position for position, weight in enumerate(weights)}
 
-        # The schedule is a function of the step.
-        schedule = self.lr_scheduler
-        schedule.last_epoch = int(checkpoint.rpartition("-")[2])
-        for group, peak, shape in zip(self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
-            group["lr"] = peak * shape(schedule.last_epoch)
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, saved in read_checkpoint_file(file, read_tensors).items():
+            name, _, kind = key.rpartition(".")
+            weight = self.trained[name]
+            if kind == "step":
+                restored = saved.clone()
+            else:
+                restored = torch.empty_like(weight)  # a moment is sharded as its weight is
+                local_shard(restored).copy_(saved)
+            state[position_of[weight]][kind] = restored
+
+        state_dict = self.optimizer.state_dict()
+        state_dict["state"] = state
+        self.optimizer.load_state_dict(state_dict)
+
+    def _restore_learning_rates(self, step: int) -> None:
+        """The rates are a function of the step, so a checkpoint does not hold them."""
+        scheduler = self.lr_scheduler
+        scheduler.last_epoch = step
+        groups = self.optimizer.param_groups
+        for group, peak, factor_at in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+            group["lr"] = peak * factor_at(step)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """`StepCallback` seeds every step."""
+        """There is nothing to load, since `StepCallback` seeds every step."""
+
+
+def _save_shards(tensors: dict[str, Tensor] | dict[str, nn.Parameter], file: Path) -> None:
+    save_file({name: local_shard(tensor.detach()) for name, tensor in tensors.items()}, file)

@@ -1,124 +1,178 @@
-"""Adam for output stitches, in coordinates in which it learns far more from each token.
+"""Makes Adam train output stitches in coordinates in which it learns far more from each token.
 
-A stitch's inputs are strongly correlated, and a few are huge. Adam therefore steps in centred, whitened coordinates,
-and along the seam's head map, and each step is mapped back: the model always holds plain stitches.
+A seam joins a donor model's layers to a host model, and its output stitch is the linear map that writes the donor's
+features into the host's residual stream. Those features are strongly correlated, and a few are huge. So Adam steps in
+centred, whitened coordinates, and also along the seam's head map: the map from the donor's stream to the host's that
+their two LM heads imply. Each step is mapped back at once, so the model always holds plain stitches.
 
-How much of what it learns is noise depends on the text. A batch is new when it arrives, so its gradient tells whether
-the whitened part should be smaller. Adam follows that too, in one scale, which shrinks past and future steps alike.
+How much of what a stitch learns is noise depends on the text. A batch is new when it arrives, so its gradient tells
+whether the whitened part should be smaller. Adam follows that too, in one scale that shrinks past and future steps.
 """
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..base_loss import IGNORED
+from ..oblivion_seam import Seam
 
-# Full whitening (0.5) fits noise along the weakest directions.
-POWER = 0.25
-DAMPING = 0.02  # relative to the mean variance
-TRAVEL = 0.7  # how far a run's noise may move the stream at most, relative to its usual spread
+WHITENING_POWER = 0.25  # full whitening (0.5) fits noise along the weakest directions
+DAMPING = 0.02  # added to each variance, relative to their mean
+MAX_DRIFT = 0.7  # how far a whole run's noise may move the host's stream, relative to its spread
+MIN_STEPS_FOR_RATE = 100  # a shorter run gets the rates of one this long
+HEAD_MAP_SCALE = 0.5
+BIAS_STEP_FACTOR = 10  # one bias has as much work to do as a whole row of weights
+TOKENS_PER_FEATURE = 8  # how many tokens to measure, for each input of the widest stitch
 
 
-class _Moments:
-    def __init__(self) -> None:
-        self.count = 0
-        self.total: Any = 0.0
-        self.products: Any = 0.0
-        self.spreads: list[Tensor] = []
+class _SeamStatistics:
+    """Sums, over the tokens that count, of what enters one seam and its output stitch. The two `add_` are hooks."""
 
-    def add_features(self, x: Tensor) -> None:
-        x = x.double()
-        self.count, self.total, self.products = self.count + len(x), self.total + x.sum(0), self.products + x.T @ x
+    def __init__(self, seam: Seam) -> None:
+        # A seam that reads the tokens, or writes before the first layer, works on prompts as much as on replies.
+        self.counts_prompts = seam.config.is_whole or seam.config.after_layer == -1
+        self.mask = torch.empty(0)  # [rows, tokens]: the tokens of the current batch that count
+        self.token_count = 0
+        self.feature_sum = torch.zeros((), dtype=torch.float64)
+        self.product_sum = torch.zeros((), dtype=torch.float64)
+        self.stream_spreads: list[Tensor] = []
+
+    def add_stream(self, seam: nn.Module, args: tuple[Tensor, ...]) -> None:
+        stream = self._counted(args[0]).float()
+        self.stream_spreads.append(stream.std(0, correction=0).median())
+
+    def add_features(self, stitch: nn.Module, args: tuple[Tensor, ...]) -> None:
+        features = self._counted(args[0]).double()
+        self.token_count += len(features)
+        self.feature_sum = self.feature_sum + features.sum(0)
+        self.product_sum = self.product_sum + features.T @ features
+
+    def _counted(self, states: Tensor) -> Tensor:
+        return states[self.mask.to(states.device)]
+
+
+class _Snapshot(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    gain: Tensor
+    log_scale: Tensor
 
 
 class Coordinates:
-    """Of one output stitch, whose weight is `start + exp(log_scale) * steps @ whiten + gain * head_map`."""
+    """The coordinates in which one output stitch trains.
 
-    def __init__(self, stitch: nn.Linear, moments: _Moments, head_map: Tensor | None) -> None:
-        self.stitch, self.spread = stitch, torch.stack(moments.spreads).mean().item()
-        mean = moments.total / moments.count
-        covariance = moments.products / moments.count - mean.outer(mean)
-        variances, axes = torch.linalg.eigh(covariance)
-        variances = variances.clamp_min(1e-12)
-        scales = (variances + DAMPING * variances.mean()) ** -POWER
-        scales /= (variances * scales**2).mean().sqrt()
-        self.mean, self.whiten = mean.float(), ((axes * scales) @ axes.T).float()
+    Its weight is `start + exp(log_scale) * steps @ whiten + gain * head_map`, where `steps` is the sum of Adam's steps.
+    Give `gain` and `log_scale` to the optimizer beside the stitch's own parameters, and register `enter` and `leave` as
+    its hooks before and after a step.
+
+    Attributes:
+        spread: The typical standard deviation of a channel of the host's stream.
+        mean: The mean of the stitch's inputs.
+        whiten: The matrix that partly whitens them.
+        start: The stitch's weight when the run began.
+    """
+
+    def __init__(self, stitch: nn.Linear, statistics: _SeamStatistics, head_map: Tensor | None) -> None:
+        self.stitch = stitch
+        self.spread = torch.stack(statistics.stream_spreads).mean().item()
+        mean = statistics.feature_sum / statistics.token_count
+        covariance = statistics.product_sum / statistics.token_count - mean.outer(mean)
+        self.mean = mean.float()
+        self.whiten = _whitening_matrix(covariance)
 
         self.head_map = torch.zeros_like(stitch.weight)
         if head_map is not None:
-            self.head_map[:, : head_map.shape[1]] = head_map
-            variance = ((self.head_map @ covariance.float()) * self.head_map).sum(1).mean()
-            self.head_map *= 0.5 * (stitch.in_features / variance.clamp_min(1e-20)).sqrt()
-        self.start = stitch.weight.detach().clone()
-        self.gain, self.log_scale = (nn.Parameter(stitch.weight.new_zeros(())) for _ in range(2))
+            self.head_map[:, : head_map.shape[1]] = head_map  # any further inputs are the host's own stream
+            # Scale it so that a step in `gain` moves the output about as far as a step in the weights.
+            output_variance = ((self.head_map @ covariance.float()) * self.head_map).sum(1).mean()
+            self.head_map *= HEAD_MAP_SCALE * (stitch.in_features / output_variance.clamp_min(1e-20)).sqrt()
 
-    def rates(self, steps: int, chosen: float | None) -> dict[str, float]:
-        """The peak rates. Adam's noise adds up over steps and inputs as in a random walk."""
-        pace = max(steps, 100) ** -0.5
-        rate = chosen or TRAVEL * self.spread * pace / self.stitch.in_features**0.5
-        return {"weight": rate, "bias": rate, "gain": rate, "log_scale": pace}
+        self.start = stitch.weight.detach().clone()
+        self.gain = nn.Parameter(stitch.weight.new_zeros(()))
+        self.log_scale = nn.Parameter(stitch.weight.new_zeros(()))
+
+    def rates(self, steps: int, chosen_rate: float | None) -> dict[str, float]:
+        """The peak rate of each parameter. Adam's noise adds up over steps and inputs as in a random walk."""
+        per_step = max(steps, MIN_STEPS_FOR_RATE) ** -0.5
+        rate = chosen_rate or MAX_DRIFT * self.spread * per_step / self.stitch.in_features**0.5
+        return {"weight": rate, "bias": rate, "gain": rate, "log_scale": per_step}
 
     @torch.no_grad()
-    def enter(self, *hook_args: Any) -> None:
-        """Turn the gradients into these coordinates, and leave the optimizer a weight and bias of zero to step from."""
-        weight: Any = self.stitch.weight
-        bias: Any = self.stitch.bias
-        self.before = [x.clone() for x in (weight, bias, self.gain, self.log_scale)]
-        centred, learnt = weight.grad - bias.grad.outer(self.mean), self._learnt(weight, self.gain)
-        self.gain.grad = (centred * self.head_map).sum()
-        self.log_scale.grad = (centred * learnt).sum() / learnt.norm().clamp_min(1e-12)
-        weight.grad.copy_(centred @ self.whiten)
+    def enter(self, *hook_args: object) -> None:
+        """Turn the gradients into these coordinates, and zero the stitch, so that afterwards it holds Adam's step."""
+        weight = self.stitch.weight
+        bias = self.stitch.bias
+        assert weight.grad is not None and bias.grad is not None
+        self._before = _Snapshot(weight.clone(), bias.clone(), self.gain.clone(), self.log_scale.clone())
+
+        centred_grad = weight.grad - bias.grad.outer(self.mean)
+        whitened_part = self._whitened_part(weight, self.gain)
+        self.gain.grad = (centred_grad * self.head_map).sum()
+        self.log_scale.grad = (centred_grad * whitened_part).sum() / whitened_part.norm().clamp_min(1e-12)
+        weight.grad.copy_(centred_grad @ self.whiten)
         weight.zero_()
         bias.zero_()
 
     @torch.no_grad()
-    def leave(self, *hook_args: Any) -> None:
-        """Map the step back, and add it to the stitch."""
-        (weight, bias, gain, log_scale), stitch = self.before, self.stitch
-        self.log_scale.clamp_(max=0)  # rows that come round again would ask for ever more
-        step = self.log_scale.exp() * stitch.weight @ self.whiten + (self.gain - gain) * self.head_map
-        step += (self.log_scale - log_scale).expm1() * self._learnt(weight, gain)
-        stitch.weight.copy_(weight + step)
-        stitch.bias.copy_(bias + 10 * stitch.bias - step @ self.mean)  # one number has a whole row's work to do
+    def leave(self, *hook_args: object) -> None:
+        """Map Adam's step back, and add it to the stitch as it was before."""
+        before = self._before
+        weight = self.stitch.weight
+        bias = self.stitch.bias
+        self.log_scale.clamp_(max=0)  # rows that are seen again would ask for an ever larger scale
 
-    def _learnt(self, weight: Tensor, gain: Tensor) -> Tensor:
+        change = self.log_scale.exp() * weight @ self.whiten + (self.gain - before.gain) * self.head_map
+        change += (self.log_scale - before.log_scale).expm1() * self._whitened_part(before.weight, before.gain)
+        weight.copy_(before.weight + change)
+        bias.copy_(before.bias + BIAS_STEP_FACTOR * bias - change @ self.mean)
+
+    def _whitened_part(self, weight: Tensor, gain: Tensor) -> Tensor:
+        """The part of `weight` that Adam's whitened steps have made."""
         return weight - self.start - gain * self.head_map
+
+
+def _whitening_matrix(covariance: Tensor) -> Tensor:
+    """A symmetric matrix that evens out the inputs' variances in part, and leaves them a mean of 1."""
+    variances, axes = torch.linalg.eigh(covariance)
+    variances = variances.clamp_min(1e-12)
+    scales = (variances + DAMPING * variances.mean()) ** -WHITENING_POWER
+    scales /= (variances * scales**2).mean().sqrt()
+    return ((axes * scales) @ axes.T).float()
+
+
+def tokens_to_measure(model: PreTrainedModel) -> int:
+    """How many tokens `measure` should be given."""
+    widths = [seam.output_stitch.in_features for seam in model.seams.values() if seam.config.writes]
+    return TOKENS_PER_FEATURE * max(widths, default=0)
 
 
 @torch.no_grad()
 def measure(
     model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor]
 ) -> dict[str, Coordinates]:
-    """The coordinates for each seam that writes, from the tokens of these batches that have a target.
-
-    A seam that reads tokens, or writes before the first layer, works on the prompt as much. So all tokens count for it.
-    """
-    moments = {name: _Moments() for name, seam in model.seams.items() if seam.config.gate and seam.output_stitch}
-
-    def counted(name: str, x: Tensor) -> Tensor:
-        seam = model.seams[name].config
-        return x[(real if seam.is_whole or seam.after_layer < 0 else scored).to(x.device)]
-
-    def see_stream(name: str, seam: nn.Module, args: tuple) -> None:
-        moments[name].spreads.append(counted(name, args[0]).float().std(0, correction=0).median())
-
-    def see_features(name: str, stitch: nn.Module, args: tuple) -> None:
-        moments[name].add_features(counted(name, args[0]))
+    """Run the batches, and return the coordinates for each open seam that has an output stitch, by its name."""
+    seams: dict[str, Seam] = {}
+    for name, seam in model.seams.items():
+        if seam.config.gate and seam.config.writes:
+            seams[name] = seam
+    statistics = {name: _SeamStatistics(seam) for name, seam in seams.items()}
 
     with ExitStack() as hooks:
-        for name in moments:
-            hooks.enter_context(model.seams[name].register_forward_pre_hook(partial(see_stream, name)))
-            hooks.enter_context(model.seams[name].output_stitch.register_forward_pre_hook(partial(see_features, name)))
+        for name, seam in seams.items():
+            hooks.enter_context(seam.register_forward_pre_hook(statistics[name].add_stream))
+            hooks.enter_context(seam.output_stitch.register_forward_pre_hook(statistics[name].add_features))
         for batch in batches:
-            scored = batch.pop("labels").roll(-1, dims=1) != IGNORED
-            real = scored.flip(1).cummax(1).values.flip(1)  # padding follows the last target
+            has_target = batch.pop("labels").roll(-1, dims=1) != IGNORED
+            is_not_padding = has_target.flip(1).cummax(1).values.flip(1)  # padding follows the last target
+            for seam_statistics in statistics.values():
+                seam_statistics.mask = is_not_padding if seam_statistics.counts_prompts else has_target
             model(**batch, logits_to_keep=1)
+
     with torch.autocast("cpu", enabled=False):
         return {
-            name: Coordinates(model.seams[name].output_stitch, x, head_maps.get(name)) for name, x in moments.items()
+            name: Coordinates(seam.output_stitch, statistics[name], head_maps.get(name)) for name, seam in seams.items()
         }

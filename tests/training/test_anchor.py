@@ -22,19 +22,35 @@ def divergence(model, ids, host=None):
     return (p.exp() * (p - q)).sum(-1).mean(-1)
 
 
-def test_by_default_a_seam_learns_the_data_and_leaves_other_text_to_the_host(fused, corpus, tmp_path, command):
+def test_by_default_a_seam_learns_the_data_and_leaves_other_text_to_the_host(fused, parents, corpus, tmp_path, command):
+    """The other text is sampled afresh from the stock host, so training has met none of it."""
     for name, flags in (("held", []), ("free", ["--no-anchor"])):
         command("train", fused, "--data", corpus, "--out", tmp_path / name, "--tokens=12000", "--seq-len=64", *flags)
-    held, free = (divergence(load(tmp_path / name), tiny.ids(8, 64)).mean() for name in ("held", "free"))
-    assert held < 0.6 * free
-    assert oblivion.eval(tmp_path / "held", corpus)["seams"]["llama"]["share"] > 0.3
+    host = load(parents / "gpt2")
+    torch.manual_seed(1)
+    other = tiny.ids(64, 2)
+    with torch.no_grad():
+        while other.shape[1] < 64:
+            other = torch.cat([other, host(other).logits[:, -1].softmax(-1).multinomial(1)], dim=1)
+
+    @torch.no_grad()
+    def drift(name):
+        """The KL divergence from the host, and the rise in loss above the host's, in nats per token."""
+        theirs, ours = (model(other, labels=other) for model in (host, load(tmp_path / name)))
+        p, q = theirs.logits.log_softmax(-1), ours.logits.log_softmax(-1)
+        return (p.exp() * (p - q)).sum(-1).mean().item(), (ours.loss - theirs.loss).item()
+
+    held_gain, free_gain = (oblivion.eval(tmp_path / x, corpus)["seams"]["llama"]["share"] for x in ("held", "free"))
+    assert max(drift("held")) < 0.12
+    assert min(drift("free")) > 0.6  # so there was something to prevent
+    assert held_gain > max(2.5, 0.95 * free_gain)
 
 
 def test_the_rows_are_the_hosts_own_text_and_chats_whatever_its_settings():
     model, tokenizer = tiny.attention_only(), tiny.tokenizer()
     model.host.transformer.ln_f.weight.data *= 3
     model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=9.0)
-    ids = anchor.Anchor(model, tokenizer, 64 * 64 * anchor.REUSE / anchor.SHARE, 64, 10, 0).ids
+    ids = anchor.Anchor(model, tokenizer, 64 * 64 * anchor.MIN_USES / anchor.TOKEN_SHARE, 64, 10, 0).ids
     assert model.generation_config.top_k == 1
     chats = torch.tensor([x.startswith("<s><|turn|>user") and "<|turn|>assistant" in x for x in tokenizer.decode(ids)])
     assert chats.sum() == len(ids) / 2 == 32
@@ -50,9 +66,9 @@ def test_the_penalty_is_the_mean_kl_from_the_host_without_its_adapters(steps, to
     for name, weight in model.named_parameters():
         weight.data += 0.3 * torch.randn_like(weight) * ("lora_B" in name)
     held = anchor.Anchor(model, tiny.tokenizer(), tokens, 32, steps, 0)
-    total = sum(piece for step in range(steps) for piece in held.losses(step))
-    rows = held.ids[torch.arange(held.count) % len(held.ids)]
-    tiny.close(total / steps, anchor.WEIGHT * divergence(model, rows, host).mean())
+    total = sum(piece for step in range(steps) for piece in held.penalties(step))
+    rows = held.ids[torch.arange(held.total_rows) % len(held.ids)]
+    tiny.close(total / steps, anchor.PENALTY_WEIGHT * divergence(model, rows, host).mean())
     assert all(weight.requires_grad for name, weight in model.named_parameters() if "lora_" in name)
 
 

@@ -19,7 +19,7 @@ from oblivion.data.forms import Document
 from oblivion.data.packing import keeps_documents_apart, pack
 from oblivion.data.rows import collate, make_rows
 from oblivion.training import train as training
-from oblivion.training.trainer import checkpoints_in
+from oblivion.training.run_folder import checkpoints_in
 
 
 def weights(folder):

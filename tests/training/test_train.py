@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
-from oblivion.training import resuming, trainer, whitening
+from oblivion.training import run_folder, trainer, whitening
 from oblivion.training import train as training
 
 OPTIONS = {"tokens": 2000, "seq_len": 64, "save_minutes": 1e-9}
@@ -65,9 +65,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, 
     out, run = tmp_path / "out", tmp_path / "out.run"
     interrupted(monkeypatch, fused, corpus, out, writes=7, **OPTIONS)
     assert not out.exists()
-    (checkpoint,) = trainer.checkpoints_in(run)
+    (checkpoint,) = run_folder.checkpoints_in(run)
     assert {path.suffix for path in checkpoint.iterdir()} == {".safetensors", ".json"}
-    assert set(load_file(checkpoint / trainer.WEIGHTS.format(rank=0))) == {
+    assert set(load_file(checkpoint / run_folder.WEIGHTS_FILE.format(rank=0))) == {
         name for name in weights(fused) if "put_stitch" in name
     } | {
         f"seams.llama.{x}"
@@ -78,22 +78,6 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fused, trained, corpus, 
     oblivion.train(fused, corpus, out, **OPTIONS)
     assert "Resuming from" in capsys.readouterr().err
     tiny.close(weights(out), weights(trained), 0)
-
-
-def test_a_run_of_format_1_ends_as_it_began_and_a_later_one_is_refused(fused, corpus, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        for module in (resuming, training):
-            patch.setattr(module, "format_of", lambda run: 1)
-        patch.setattr(resuming, "RUN_FORMAT_VERSION", 1)
-        unbroken = oblivion.train(fused, corpus, tmp_path / "unbroken", **OPTIONS)
-        interrupted(monkeypatch, fused, corpus, tmp_path / "old", writes=7, **OPTIONS)
-    (checkpoint,) = trainer.checkpoints_in(tmp_path / "old.run")
-    assert not any("log_scale" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
-    settings = shutil.copytree(tmp_path / "old.run", tmp_path / "new.run") / resuming.SETTINGS
-    settings.write_text(settings.read_text().replace('"format_version": 1', '"format_version": 4'))
-    with pytest.raises(InputError, match="format_version 4"):
-        oblivion.train(fused, corpus, tmp_path / "new", **OPTIONS)
-    tiny.close(weights(oblivion.train(fused, corpus, tmp_path / "old", **OPTIONS)), weights(unbroken), 0)
 
 
 def test_a_run_does_not_resume_onto_a_changed_model_or_from_a_damaged_state(
@@ -128,7 +112,7 @@ def test_a_run_killed_at_its_very_end_is_tidied_by_the_same_command(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "clear_run", killed)
+        patch.setattr(training, "remove_run_folder", killed)
         oblivion.train(fused, corpus, tmp_path / "out", **OPTIONS)
     for _ in range(2):
         tiny.close(weights(oblivion.train(fused, corpus, tmp_path / "out", **OPTIONS)), weights(trained), 0)

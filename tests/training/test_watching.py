@@ -66,8 +66,8 @@ def test_each_epoch_takes_every_row_once_except_those_held_out(parents, tmp_path
 
 
 def test_large_data_is_tokenised_as_training_reaches_it(parents, tmp_path, trained_on, monkeypatch):
-    monkeypatch.setattr(documents, "SMALL", 1000)
-    monkeypatch.setattr(documents, "WINDOW", 1000)
+    monkeypatch.setattr(documents, "SMALL_DATA_BYTES", 1000)
+    monkeypatch.setattr(documents, "WINDOW_BYTES", 1000)
     made, rows = [], RowMaker.rows
     monkeypatch.setattr(RowMaker, "rows", lambda *args, **more: made.append(len(trained_on)) or rows(*args, **more))
     oblivion.train(parents / "llama", ROWS, tmp_path / "out", packing=False, eval_data=ROWS[:1])
