@@ -1,37 +1,43 @@
-"""`oblivion app`: run the demo page, or write it out as a Space."""
+"""`oblivion app`: run the demo page, or write a folder that runs it as a Hugging Face Space.
+
+The page itself is in serving/page.py. For a fusion, a host model joined by donor models, it has a slider for each
+gate: the number that scales what one donor does.
+"""
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import SpaceCard, SpaceCardData
+from transformers import PreTrainedModel
 
 from ..base_errors import InputError, brief
 from ..checkpoints.code import ROOT
 from ..checkpoints.source import Source
-from ..serving.serve import listening
+from ..serving.requests import MAX_MEDIA_BYTES
+from ..serving.sampling import Gates
+from ..serving.serve import open_listener
 from ..serving.terminal import load_generator
 from ..utils.console import size
 from ..utils.files import PathLike, link, new_folder, require_new
 from .card import requirements
 
-PACKAGES = ("", *(path.parent.name for path in ROOT.glob("*/__init__.py")))
 SPACE_APP = """from pathlib import Path
 
 import oblivion
 
 oblivion.app({model}, host="0.0.0.0"{options})
 """
-SPACE_BYTES = 990_000_000
+MAX_SPACE_WEIGHT_BYTES = 990_000_000  # a Space holds 1 GB, and the code needs some of that
+PACKAGE_REQUIREMENTS = ["psutil", "pydantic", "rich"]  # what the package needs beyond what the model does
 
 
 def app(
-    model: Any,
+    model: PathLike | PreTrainedModel,
     *,
     host: str = "127.0.0.1",
     port: int = 7860,
     space: PathLike | None = None,
-    gates: float | dict[str, float] | None = None,
+    gates: Gates | None = None,
     system: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -41,33 +47,38 @@ def app(
     Args:
         model: A folder, Hub id or loaded model.
         host: The address to listen on.
-        port: Its port.
+        port: The port to listen on.
         space: Do not serve, but write this new folder, which runs the page as a Gradio Space. A model on the Hub
-            is fetched when the Space starts. A folder goes into it, if it fits in a Space's 1 GB.
-        gates: Where the sliders start.
+            is fetched when the Space starts. A folder is copied into the Space, if it fits in a Space's 1 GB.
+        gates: The values at which the gates' sliders start.
         system: A system message for each chat.
-        device: By default, the GPUs if there are any.
-        dtype: That in which the model runs.
+        device: Where the model runs. By default, the GPUs if there are any.
+        dtype: The dtype in which the model runs.
     """
     try:
         import gradio
 
-        from ..serving.page import MAX_UPLOAD, STYLE, build_page
+        from ..serving.page import STYLE, build_page
     except ImportError as error:
         raise InputError(f"The page needs the `app` extra: {brief(error)}") from None
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     if space is not None:
-        options = {"gates": gates, "system": system, "device": device, "dtype": dtype}
+        options: dict[str, object] = {"gates": gates, "system": system, "device": device, "dtype": dtype}
         return _write_space(source, require_new(space), gradio.__version__, options)
-    with listening(host, port) as listener:
+
+    # Find out that the port is taken before the model loads. This also turns port 0 into a free one.
+    with open_listener(host, port) as listener:
         port = listener.getsockname()[1]
     page = build_page(load_generator(source), source.credit, system)
-    page.launch(css=STYLE, server_name=host, server_port=port, max_file_size=MAX_UPLOAD, share=False, footer_links=[])
+    page.launch(
+        css=STYLE, server_name=host, server_port=port, max_file_size=MAX_MEDIA_BYTES, share=False, footer_links=[]
+    )
     return None
 
 
-def _write_space(source: Source, out: Path, gradio_version: str, options: dict[str, Any]) -> Path:
-    if source.folder and source.weight_bytes() > SPACE_BYTES:
+def _write_space(source: Source, out: Path, gradio_version: str, options: dict[str, object]) -> Path:
+    """Write the Space's folder. Its app.py calls `app` with those of the `options` that are not None."""
+    if source.folder and source.weight_bytes() > MAX_SPACE_WEIGHT_BYTES:
         raise InputError(
             f"A Space holds 1 GB, and {source.credit} has {size(source.weight_bytes())}. Run `oblivion publish`, and "
             "name the model by its Hub id."
@@ -75,22 +86,37 @@ def _write_space(source: Source, out: Path, gradio_version: str, options: dict[s
     metadata = SpaceCardData(
         title=source.credit, sdk="gradio", sdk_version=gradio_version, python_version="3.11", app_file="app.py"
     )
-    files = (
-        [path for path in source.folder.iterdir() if path.is_file() and path.name[0] != "."] if source.folder else []
-    )
-    with new_folder(out) as folder:
-        for package in PACKAGES:  # a Space cannot install Oblivion by name
-            (folder / "oblivion" / package).mkdir()
-            for path in (ROOT / package).glob("*.py"):
-                shutil.copyfile(path, folder / "oblivion" / package / path.name)
-        for path in files:
-            (folder / "model").mkdir(exist_ok=True)
-            (link if path.suffix == ".safetensors" else shutil.copyfile)(path.resolve(), folder / "model" / path.name)
-        named = 'Path(__file__).with_name("model")' if source.folder else repr(source.name)
-        given = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
-        (folder / "app.py").write_text(SPACE_APP.format(model=named, options=given), encoding="utf-8")
-        (folder / "requirements.txt").write_text(
-            "".join(f"{x}\n" for x in [*requirements(source.config), "psutil", "pydantic", "rich"])
-        )
-        SpaceCard(f"---\n{metadata.to_yaml()}\n---\n").save(folder / "README.md")
+    arguments = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+    packages = [*requirements(source.config), *PACKAGE_REQUIREMENTS]
+    with new_folder(out) as space:
+        _copy_package(space / "oblivion")
+        if source.folder:
+            _copy_model(source.folder, space / "model")
+            model_expression = 'Path(__file__).with_name("model")'
+        else:
+            model_expression = repr(source.name)
+        (space / "app.py").write_text(SPACE_APP.format(model=model_expression, options=arguments), encoding="utf-8")
+        (space / "requirements.txt").write_text("".join(f"{package}\n" for package in packages))
+        SpaceCard(f"---\n{metadata.to_yaml()}\n---\n").save(space / "README.md")
     return out
+
+
+def _copy_package(destination: Path) -> None:
+    """Copy Oblivion's source, because a Space cannot install it by name."""
+    subpackages = [path.parent.name for path in ROOT.glob("*/__init__.py")]
+    for package in ["", *subpackages]:
+        (destination / package).mkdir()
+        for path in (ROOT / package).glob("*.py"):
+            shutil.copyfile(path, destination / package / path.name)
+
+
+def _copy_model(folder: Path, destination: Path) -> None:
+    """Copy the visible files at the top of the model's folder. The weights are linked, to save room."""
+    destination.mkdir()
+    for path in folder.iterdir():
+        if not path.is_file() or path.name.startswith("."):
+            continue
+        if path.suffix == ".safetensors":
+            link(path.resolve(), destination / path.name)
+        else:
+            shutil.copyfile(path.resolve(), destination / path.name)

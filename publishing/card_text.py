@@ -1,4 +1,9 @@
-"""The Markdown of a model card. Whatever a user or a model wrote goes into it as code, and so stays text."""
+"""The Markdown and the metadata of a model card, made from the facts that card.py has gathered.
+
+Whatever a user or a model wrote goes into the Markdown as code, so that it is never read as markup.
+
+A fusion is a host model joined by donor models, each through a seam. Host and donors are its parents.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,136 +11,238 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
+from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedConfig
 
 from ..fusing.recipe import recipe_of
 from ..inspecting.inspection import Inspection
 from ..training.evaluation import comparison, describe
-from ..utils.models import seams_of
+from ..utils.models import modalities, seams_of
 
 PICTURE = "stack.svg"
-USE = (
+NAME_LINE = "name = {!r}\n"  # in the snippet. `publish` rewrites it once the repository's name is known
+HUB_METRICS = ("loss", "perplexity", "bits_per_byte")
+USAGE = (
     "It needs Transformers 5.24 or later, and runs the code in this repository. For Inference Endpoints, `handler.py` "
     'takes `{"inputs": text or messages, "parameters": {...}}`.'
 )
-SMALL_USE = (
+EXTRACTED_USAGE = (
     "This repository holds only the recipe and the trained tensors. Oblivion rebuilds the model from its parents."
 )
-NAME_LINE = "name = {!r}\n"
 
 
 @dataclass(frozen=True)
 class Parent:
-    """A model whose weights are in this one. Only one from the Hub has a `revision`."""
+    """A model whose weights are in this one."""
 
     role: str
     name: str
-    revision: str | None
-    terms: dict[str, Any]  # license, license_name and license_link, as its card has them
+    revision: str | None  # None for a local folder
+    license: dict[str, str]  # `license`, `license_name` and `license_link`, as far as its own card has them
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt, and what the model wrote for it."""
+
+    prompt: str
+    output: str
+    is_chat: bool  # whether the prompt was sent as a user's message, and not as a text to continue
 
 
 @dataclass
 class Results:
-    """What `eval` gave on `data`, if there was any, and for a fusion its comparison with its parents."""
+    """What was measured for the card."""
 
-    data: str = ""
-    scores: dict[str, Any] = field(default_factory=dict)
-    models: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+    data_name: str
+    scores: dict[str, Any] = field(default_factory=dict)  # the result of `oblivion eval`, if there was data
+    models: list[dict[str, Any]] = field(default_factory=list)  # the figures of a fusion and of each parent
 
 
-def _block(text: str, language: str = "text") -> str:
-    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+@dataclass(frozen=True)
+class CardFacts:
+    """All that a card says about a model."""
+
+    name: str
+    config: PreTrainedConfig
+    examples: list[Example]
+    parents: list[Parent]
+    inspection: Inspection
+    results: Results
+    is_extracted: bool  # whether the folder holds only a recipe and trained tensors, from `oblivion extract`
 
 
-def _code(text: str) -> str:
-    text = " ".join(text.split()).replace("|", "\\|")  # a bar would end a table's cell
-    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+def card_text(facts: CardFacts) -> str:
+    """The card's Markdown."""
+    paragraphs = [
+        *_introduction(facts),
+        *_usage_section(facts),
+        *_examples_section(facts.examples),
+        *_results_section(facts),
+    ]
+    if facts.parents:
+        paragraphs += _parents_section(facts.parents)
+    if seams_of(facts.config):
+        paragraphs += _recipe_section(facts.config)
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
-
-
-def _licence(terms: dict[str, Any]) -> str:
-    return ", ".join(_code(str(x)) for x in terms.values()) or "not stated"
-
-
-def _recipe(config: PreTrainedConfig) -> str:
-    recipe = recipe_of(config, config.host, {seam.name: seam.donor for seam in config.seams})
-    return yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip()
-
-
-def _snippet(name: str, prompt: str, chat: bool, is_small: bool) -> str:
-    opening = f"from transformers import AutoModelForCausalLM, AutoTokenizer\n\n{NAME_LINE.format(name)}"
-    if is_small:
-        opening = "from huggingface_hub import snapshot_download\n" + opening.replace("\n\n", "\n\nimport oblivion\n\n")
-        opening += 'name = oblivion.fuse(snapshot_download(name) + "/recipe.yaml", "model")\n'
-    inputs = f'tokenizer({prompt!r}, return_tensors="pt")'
-    if chat:
-        inputs = 'tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
-    return (
-        f"{opening}"
-        'model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True, device_map="auto")\n'
-        "tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)\n"
-        + f'messages = [{{"role": "user", "content": {prompt!r}}}]\n'
-        * chat
-        + f"inputs = {inputs}\n"
-        "output = model.generate(**inputs.to(model.device), max_new_tokens=40)\n"
-        "print(tokenizer.decode(output[0], skip_special_tokens=True))"
+def card_metadata(facts: CardFacts, license: str | None) -> ModelCardData:
+    """The card's YAML header, which the Hub reads. Without `license`, the licence is the one that all parents share."""
+    hub_parents = list(dict.fromkeys(parent.name for parent in facts.parents if parent.revision))
+    license_fields: dict[str, Any] = {"license": license} if license else _shared_license(facts.parents)
+    eval_results = None
+    if facts.results.scores:
+        eval_results = [
+            EvalResult("text-generation", "custom", facts.results.data_name, metric, facts.results.scores[metric])
+            for metric in HUB_METRICS
+        ]
+    metadata = ModelCardData(
+        library_name=None if facts.is_extracted else "transformers",
+        pipeline_tag="image-text-to-text" if "image" in modalities(facts.config) else "text-generation",
+        tags=["oblivion"] if facts.is_extracted else ["custom_code", "oblivion"],
+        base_model=hub_parents or None,
+        widget=[_widget_entry(example) for example in facts.examples],
+        model_name=facts.name,
+        eval_results=eval_results,
+        **license_fields,
     )
+    if hub_parents and facts.is_extracted:
+        metadata["base_model_relation"] = "adapter"
+    elif len(hub_parents) > 1:
+        metadata["base_model_relation"] = "merge"
+    return metadata
 
 
-def card_text(
-    name: str,
-    config: PreTrainedConfig,
-    inspection: Inspection,
-    parents: list[Parent],
-    examples: list[tuple[str, str]],
-    results: Results,
-    chat: bool,
-    is_small: bool,
-) -> str:
-    """`examples` are prompts with the model's replies, and a folder that `is_small` came from `oblivion extract`."""
-    seams = seams_of(config)
-    kind = "A fusion: a host model, joined by donor models" if seams else f"A {_code(config.model_type)} model"
-    parts = [
-        f"# {_code(name)}",
-        f"{kind}. It has {inspection.parameters:,} parameters in {inspection.dtype}, and was made with Oblivion.",
-        *([f"It is a {seams[0].control} control, made only to compare with."] if seams and seams[0].control else []),
-        f"![The layer stack]({PICTURE})",
-        "## Use",
-        SMALL_USE if is_small else USE,
-        _block(_snippet(name, examples[0][0], chat, is_small), "python"),
+def _shared_license(parents: list[Parent]) -> dict[str, str]:
+    if parents and all(parent.license == parents[0].license for parent in parents):
+        return parents[0].license
+    return {}
+
+
+def _widget_entry(example: Example) -> dict[str, Any]:
+    output = {"text": example.output}
+    if example.is_chat:
+        return {"messages": [{"role": "user", "content": example.prompt}], "output": output}
+    return {"text": example.prompt, "output": output}
+
+
+def _introduction(facts: CardFacts) -> list[str]:
+    seams = seams_of(facts.config)
+    kind = "A fusion: a host model, joined by donor models" if seams else f"A {_code(facts.config.model_type)} model"
+    size = f"{facts.inspection.parameters:,} parameters in {facts.inspection.dtype}"
+    paragraphs = [f"# {_code(facts.name)}", f"{kind}. It has {size}, and was made with Oblivion."]
+    if seams and seams[0].control:  # a control has the seams without their donors, to show what the donors add
+        paragraphs.append(f"It is a {seams[0].control} control, made only to compare with.")
+    paragraphs.append(f"![The layer stack]({PICTURE})")
+    return paragraphs
+
+
+def _usage_section(facts: CardFacts) -> list[str]:
+    return ["## Use", EXTRACTED_USAGE if facts.is_extracted else USAGE, _code_block(_snippet(facts), "python")]
+
+
+def _snippet(facts: CardFacts) -> str:
+    """A program that loads the model and runs the first example."""
+    import_transformers = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    name_line = NAME_LINE.format(facts.name).rstrip("\n")
+    if facts.is_extracted:
+        lines = [
+            "from huggingface_hub import snapshot_download",
+            import_transformers,
+            "",
+            "import oblivion",
+            "",
+            name_line,
+            'name = oblivion.fuse(snapshot_download(name) + "/recipe.yaml", "model")',
+        ]
+    else:
+        lines = [import_transformers, "", name_line]
+    lines += [
+        'model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True, device_map="auto")',
+        "tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)",
+    ]
+    example = facts.examples[0]
+    if example.is_chat:
+        lines += [
+            f'messages = [{{"role": "user", "content": {example.prompt!r}}}]',
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        ]
+    else:
+        lines.append(f'inputs = tokenizer({example.prompt!r}, return_tensors="pt")')
+    lines += [
+        "output = model.generate(**inputs.to(model.device), max_new_tokens=40)",
+        "print(tokenizer.decode(output[0], skip_special_tokens=True))",
+    ]
+    return "\n".join(lines)
+
+
+def _examples_section(examples: list[Example]) -> list[str]:
+    paragraphs = [
         "## Examples",
         "The model wrote these by greedy decoding. The Hub shows a live widget only while a provider serves the model, "
         "and otherwise shows these recorded outputs.",
     ]
-    for prompt, reply in examples:
-        parts += ["Prompt:", _block(prompt), "Output:", _block(reply)]
-    parts.append("## Results")
+    for example in examples:
+        paragraphs += ["Prompt:", _code_block(example.prompt), "Output:", _code_block(example.output)]
+    return paragraphs
+
+
+def _results_section(facts: CardFacts) -> list[str]:
+    results = facts.results
+    paragraphs = ["## Results"]
     if results.models:
         header, *rows = comparison(results.models)
-        parts.append(_table(header, ((role, _code(name), *figures) for role, name, *figures in rows)))
-        parts.append("Each donor is alone, with its own tokenizer. Times are for one row, where this card was written.")
-    if results.scores:
-        caveat = " A share is how much the loss rises with that gate closed."
-        parts += [
-            f"`oblivion eval` on {_code(results.data)}, in nats per token.{caveat * bool(seams)}",
-            _block(describe({key: x for key, x in results.scores.items() if key != "models"})),
+        paragraphs += [
+            _table(header, [(role, _code(name), *figures) for role, name, *figures in rows]),
+            "Each donor is alone, with its own tokenizer. Times are for one row, where this card was written.",
         ]
-    else:
-        parts.append("No loss was measured.")
-    if parents:
-        rows = [
-            (_code(x.role), _code(x.name), _code(x.revision) if x.revision else "a local folder", _licence(x.terms))
-            for x in parents
-        ]
-        table = _table(["Part", "Model", "Revision", "Licence"], rows)
-        parts += ["## Parents", "The model holds their weights, so their licences apply to it.", table]
-    if seams:
-        parts += ["## Recipe", _block(_recipe(config), "yaml")]
-    return "\n\n".join(parts) + "\n"
+    if not results.scores:
+        return [*paragraphs, "No loss was measured."]
+
+    caption = f"`oblivion eval` on {_code(results.data_name)}, in nats per token."
+    if seams_of(facts.config):
+        caption += " A share is how much the loss rises with that gate closed."
+    scores = {key: value for key, value in results.scores.items() if key != "models"}  # those have their table
+    return [*paragraphs, caption, _code_block(describe(scores))]
+
+
+def _parents_section(parents: list[Parent]) -> list[str]:
+    rows = []
+    for parent in parents:
+        revision = _code(parent.revision) if parent.revision else "a local folder"
+        license = ", ".join(_code(str(value)) for value in parent.license.values())
+        rows.append((_code(parent.role), _code(parent.name), revision, license or "not stated"))
+    table = _table(["Part", "Model", "Revision", "Licence"], rows)
+    return ["## Parents", "The model holds their weights, so their licences apply to it.", table]
+
+
+def _recipe_section(config: PreTrainedConfig) -> list[str]:
+    donors = {seam.name: seam.donor for seam in config.seams}
+    recipe = yaml.safe_dump(recipe_of(config, config.host, donors), sort_keys=False, allow_unicode=True)
+    return ["## Recipe", _code_block(recipe.strip(), "yaml")]
+
+
+def _fence(text: str, min_length: int) -> str:
+    """A run of backticks that is longer than any in `text`, so that the text cannot close it."""
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    return "`" * max(min_length, longest_run + 1)
+
+
+def _code_block(text: str, language: str = "text") -> str:
+    fence = _fence(text, min_length=3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _code(text: str) -> str:
+    """Inline code, on one line."""
+    text = " ".join(text.split()).replace("|", "\\|")  # a bar would end a table's cell
+    if "`" not in text:
+        return f"`{text}`"
+    fence = _fence(text, min_length=1)
+    return f"{fence} {text} {fence}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))

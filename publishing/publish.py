@@ -1,13 +1,18 @@
-"""`oblivion publish`: check a folder as a stranger would load it, and upload it to the Hub."""
+"""`oblivion publish`: check that a folder loads as it would for a stranger, and upload it to the Hub.
+
+The folder holds a whole model, or it is extracted: `oblivion extract` left in it only a fusion's recipe and trained
+tensors, from which the fusion is rebuilt with its parents, the models that it was made of.
+"""
 
 import copy
-import os
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+import yaml
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects, httpx, validate_repo_id
 
@@ -21,11 +26,27 @@ from ..utils.console import note
 from ..utils.files import PathLike
 from .card import README, card, is_extracted, rename_in_card, runnable
 
-# Hidden files, leftovers of training, and pickles.
-LEFT_OUT = [".*", "*/.*", "*__pycache__*", "checkpoint-*", f"*{BACKUP}*", "*.bin", "*.pt", "*.pth", "*.pkl"]
-LEFT_OUT += ["training/runs/*"]  # TensorBoard names its files after the machine
-PAUSES = 1, 5, 20, 60  # seconds before each further try
-REPLACED = ["model*.safetensors", "model.safetensors.index.json"]  # stale ones would be loaded in place of the new
+IGNORE_PATTERNS = [
+    ".*",
+    "*/.*",
+    "*__pycache__*",
+    f"*{BACKUP}*",
+    # Leftovers of training. TensorBoard names the files in runs/ after the machine.
+    "checkpoint-*",
+    "training/runs/*",
+    # Pickles.
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.pkl",
+]
+# Such files that the repository has and the folder lacks are deleted, or they would be loaded in place of the new ones.
+WEIGHT_PATTERNS = ["model*.safetensors", "model.safetensors.index.json"]
+
+RETRY_SECONDS = (1, 5, 20, 60)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+
+Result = TypeVar("Result")
 
 
 def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
@@ -41,71 +62,103 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
     """
     with blaming("The repository's name"):
         validate_repo_id(repo_id)
-    small, hub = isinstance(model, str | os.PathLike) and is_extracted(Path(model).expanduser()), HfApi()
-    folder = _ready_small(Path(model).expanduser(), repo_id) if small else _ready(model_folder(model), repo_id)
+    if is_extracted(model):
+        folder = Path(model).expanduser()
+        _prepare_extracted(folder, repo_id)
+    else:
+        folder = model_folder(model)
+        _prepare_whole(folder, repo_id)
+
     try:
-        url = _patiently(hub.create_repo, repo_id, private=not public, exist_ok=True)
-        if not public and not _patiently(hub.model_info, url.repo_id).private:
-            raise InputError(f"{url.repo_id} is public. Pass --public to upload to it.")
-        rename_in_card(folder, url.repo_id)
-        present = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        names = list(filter_repo_objects(present, ignore_patterns=LEFT_OUT))
-        stale = set(filter_repo_objects(_patiently(hub.list_repo_files, url.repo_id), allow_patterns=REPLACED)) - set(
-            names
-        )
-        added, removed = [CommitOperationAdd(x, folder / x) for x in names], map(CommitOperationDelete, sorted(stale))
-        _patiently(hub._validate_yaml, (folder / README).read_text(encoding="utf-8-sig"))  # before the long part
-        for file in (file for file in added if file.path_in_repo.endswith(".safetensors")):
-            _patiently(hub.preupload_lfs_files, url.repo_id, [file], free_memory=False)
-        changes: list[Any] = [*added, *removed]
-        _patiently(
-            lambda: hub.create_commit(url.repo_id, list(map(copy.copy, changes)), commit_message="Upload the model")
-        )
-        if public:
-            _patiently(hub.update_repo_settings, url.repo_id, private=False)
+        return _upload(folder, repo_id, public)
     except HfHubHTTPError as error:
-        hint = " Run `hf auth login` with a token that may write." * (error.response.status_code in (401, 403))
-        raise InputError(f"The Hub refused {repo_id}: {brief(error, 200)}{hint}") from None
+        message = f"The Hub refused {repo_id}: {brief(error, 200)}"
+        if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            message += " Run `hf auth login` with a token that may write."
+        raise InputError(message) from None
     except httpx.TransportError as error:
         raise InputError(f"The Hub is out of reach: {brief(error, 200)} The same command goes on from here.") from None
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, yaml.YAMLError) as error:  # this is how huggingface_hub reports a bad card
         raise InputError(
             f"The Hub refused {folder / README}: {brief(error)} Mend it, or run `oblivion card`."
         ) from None
+
+
+def _prepare_whole(folder: Path, repo_id: str) -> None:
+    """Prove that the model loads and runs, and give it a card and a handler if it lacks either."""
+    Source(folder).tokenizer()  # raises if the tokenizer is missing or broken
+    if not own_logits(folder).isfinite().all():
+        raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
+    if (folder / README).exists() and (folder / HANDLER).exists():
+        return
+    if other_code(folder):  # `card` replaces older code, and `upgrade` first checks that the logits stay the same
+        upgrade(folder)
+    card(folder, repo_id=repo_id)
+
+
+def _prepare_extracted(folder: Path, repo_id: str) -> None:
+    """Prove that anyone can rebuild the fusion, and give it a card if it has none."""
+    for parent in read_recipe(folder / RECIPE).parents():
+        if Path(parent).expanduser().is_dir():
+            raise InputError(
+                f"No one else has the parent {parent}. Publish it, and put its Hub id in {folder / RECIPE}."
+            )
+    if (folder / README).exists():
+        with runnable(folder):  # this rebuilds it, as writing a card would
+            pass
+    else:
+        card(folder, repo_id=repo_id)
+
+
+def _upload(folder: Path, repo_id: str, public: bool) -> str:
+    hub = HfApi()
+    url = _retry(lambda: hub.create_repo(repo_id, private=not public, exist_ok=True))
+    full_id = url.repo_id  # with the user's name, if `repo_id` had none
+    if not public and not _retry(lambda: hub.model_info(full_id)).private:
+        raise InputError(f"{full_id} is public. Pass --public to upload to it.")
+
+    rename_in_card(folder, full_id)
+    # The commit checks the card too, but only after the weights have gone up.
+    _retry(ModelCard((folder / README).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).validate)
+    _commit_folder(hub, folder, full_id)
+    if public:
+        _retry(lambda: hub.update_repo_settings(full_id, private=False))
     return str(url)
 
 
-def _patiently(call: Callable, *args: Any, **options: Any) -> Any:
-    """Try again after a failure that is the Hub's or the network's."""
-    for pause in PAUSES:
+def _commit_folder(hub: HfApi, folder: Path, repo_id: str) -> None:
+    """Upload the weights file by file, then make one commit. `upload_folder` may make several."""
+    all_files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    files = list(filter_repo_objects(all_files, ignore_patterns=IGNORE_PATTERNS))
+    remote_weights = filter_repo_objects(hub.list_repo_files(repo_id), allow_patterns=WEIGHT_PATTERNS)
+    additions = [CommitOperationAdd(name, folder / name) for name in files]
+    deletions = [CommitOperationDelete(name) for name in sorted(set(remote_weights) - set(files))]
+
+    for addition in additions:
+        if addition.path_in_repo.endswith(".safetensors"):
+            hub.preupload_lfs_files(repo_id, [addition], free_memory=False)
+
+    def commit() -> None:
+        # `create_commit` changes the operations that it is given, so each attempt gets copies.
+        copies = [copy.copy(addition) for addition in additions]
+        hub.create_commit(repo_id, [*copies, *deletions], commit_message="Upload the model")
+
+    _retry(commit)
+
+
+def _retry(call: Callable[[], Result]) -> Result:
+    """Call again after a passing failure of the Hub or the network.
+
+    huggingface_hub does this by itself when it lists or uploads files, but not for the other calls in this file.
+    """
+    for seconds in RETRY_SECONDS:
         try:
-            return call(*args, **options)
+            return call()
         except (HfHubHTTPError, httpx.TransportError) as error:
-            if isinstance(error, HfHubHTTPError) and error.response.status_code not in (408, 429, 500, 502, 503, 504):
+            if isinstance(error, HfHubHTTPError) and error.response.status_code not in TRANSIENT_STATUSES:
                 raise
-            note(f"Trying again in {pause} s: {brief(error, 120)}")
-            time.sleep(pause)
-    return call(*args, **options)
-
-
-def _ready(folder: Path, repo_id: str) -> Path:
-    Source(folder).tokenizer()
-    if not own_logits(folder).isfinite().all():
-        raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
-    if not all((folder / name).exists() for name in (README, HANDLER)):
-        if other_code(folder):
-            upgrade(folder)
-        card(folder, repo_id=repo_id)
-    return folder
-
-
-def _ready_small(folder: Path, repo_id: str) -> Path:
-    recipe = read_recipe(folder / RECIPE)
-    if local := [x for x in recipe.parents() if Path(x).expanduser().is_dir()]:
-        raise InputError(f"No one else has the parent {local[0]}. Publish it, and put its Hub id in {folder / RECIPE}.")
-    if (folder / README).exists():
-        with runnable(folder):  # which proves that it can be rebuilt
-            return folder
-    return card(folder, repo_id=repo_id).parent
+            note(f"Trying again in {seconds} s: {brief(error, 120)}")
+            time.sleep(seconds)
+    return call()

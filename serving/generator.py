@@ -1,134 +1,136 @@
-"""From a text or a conversation to the model's reply, for the commands, the endpoint handler and the demo page."""
+"""From a prompt to its reply, in one call of Transformers' `generate`.
 
-import sys
+`oblivion generate`, `chat` and `card`, the demo page and the endpoint's handler all answer in this way. The server has
+many replies in progress at once, and uses engine.py.
+"""
+
 from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from ..base_chat import PLAIN_STOP, PLAIN_TEMPLATE, Messages, encode, encode_text, opening, render
-from ..base_errors import InputError, require_positive
-from ..utils.models import context_length, input_device, modalities, require_known, require_towers
+from ..base_conversation import Messages
+from ..base_errors import require_positive
+from ..utils.models import input_device
+from .prompts import ChatProcessor, ModelInputs, PromptEncoder
+from .reply import Reply, StopFilter
+from .sampling import MIN_TEMPERATURE, SEED_RANGE, Sampling
 
-COLDEST = 1e-5  # logits divided by less would overflow
-
-
-class Prompter:
-    """Turns prompts into model inputs. `processor` makes our processor, and is called only when there is media."""
-
-    def __init__(
-        self, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, processor: Callable[[], Any]
-    ) -> None:
-        self.config, self.tokenizer, self.processor = config, tokenizer, processor
-        self.limit = context_length(config) or sys.maxsize
-        self.turn_end = [PLAIN_STOP] * (tokenizer.chat_template or PLAIN_TEMPLATE).endswith(PLAIN_TEMPLATE)
-
-    def __call__(self, prompt: str | Messages, **template_options: Any) -> dict[str, Tensor]:
-        """One row: a text to go on with, or a conversation up to where the assistant speaks."""
-        options: dict[str, Any] = template_options | {"add_generation_prompt": True}
-        media = {}
-        if not prompt:
-            raise InputError("The prompt is empty.")
-        if not (isinstance(prompt, str) or "developer" in str(self.tokenizer.chat_template)):  # OpenAI's newer word
-            prompt = [x | {"role": "system"} if x["role"] == "developer" else x for x in prompt]
-        if isinstance(prompt, str):
-            ids = opening(self.tokenizer) + encode_text(self.tokenizer, prompt)
-        elif require_towers(self.config, prompt):
-            options |= {"load_audio_from_video": "audio" in modalities(self.config), "return_tensors": "pt"}
-            media = dict(self.processor().apply_chat_template(prompt, tokenize=True, return_dict=True, **options))
-            ids = media["input_ids"][0].tolist()
-        else:
-            ids = encode(self.tokenizer, render(self.tokenizer, prompt, **options))[0]
-        require_known(max(ids), self.config)
-        if len(ids) >= self.limit:
-            raise InputError(f"The prompt has {len(ids):,} tokens, and the model reads at most {self.limit:,} in all.")
-        return media | {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
+if TYPE_CHECKING:
+    from transformers.utils.chat_parsing import ResponseParser
 
 
-def settled(text: str, stops: list[str], ended: bool) -> str:
-    """The text before any stop string. Until it has `ended`, what may be the start of one is held back."""
-    if found := [text.index(stop) for stop in stops if stop in text]:
-        return text[: min(found)]
-    held = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]) and not ended]
-    return text[: len(text) - max(held, default=0)]
+@dataclass(kw_only=True)
+class GeneratedReply(Reply):
+    """A reply with the tensors that made it, so that the model can be run on it again."""
 
-
-class Reply(TextStreamer):
-    """Collects the new `text` and passes it on as it comes, holding back what may be the start of a stop string."""
-
-    inputs: dict[str, Tensor]
-    ids: Tensor  # the prompt's and the new ones, [1, tokens]
-    parser: Any = None
-
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None], stops: list[str], strip: bool
-    ) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.show, self.stops, self.strip, self.received, self.text = show, stops, strip, "", ""
-
-    def parse(self, prompt: Tensor) -> None:
-        """Keep only the reply's content, if the tokenizer's `response_template` says how to tell that from the rest."""
-        if getattr(self.tokenizer, "response_template", None):
-            self.parser = self.tokenizer.get_response_parser(prefix=self.tokenizer.decode(prompt))
-            self.decode_kwargs["skip_special_tokens"] = False
-
-    def _content(self, text: str, stream_end: bool) -> str:
-        events = list(self.parser.feed(text))
-        with suppress(ValueError):  # a reply that is cut short may lack a part, or end inside a tool call
-            events += self.parser.finalize()[1] if stream_end else []
-        text = "".join(x["text"] for x in events if (x["type"], x["field"]) == ("region_chunk", "content"))
-        return reduce(lambda text, token: text.replace(token, ""), self.tokenizer.all_special_tokens, text)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.received += text if self.parser is None else self._content(text, stream_end)
-        text = settled(self.received.lstrip(" ") if self.strip else self.received, self.stops, stream_end)
-        self.show(text[len(self.text) :])
-        self.text = max(self.text, text, key=len)
+    inputs: ModelInputs  # the prompt, on the model's device
+    ids: Tensor  # the prompt's tokens and the new ones, [1, tokens]
 
 
 class TextGenerator:
-    """A loaded model that answers prompts."""
+    """A loaded model that answers prompts. `get_processor` is called only for a prompt with media."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, processor: Callable[[], Any]
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, get_processor: Callable[[], ChatProcessor]
     ) -> None:
-        self.model, self.tokenizer, self.prompter = model, tokenizer, Prompter(model.config, tokenizer, processor)
+        self.model = model
+        self.tokenizer = tokenizer
+        self.encoder = PromptEncoder(model.config, tokenizer, get_processor)
 
     def reply(
-        self,
-        prompt: str | Messages,
-        show: Callable[[str], None] = lambda text: None,
-        *,
-        max_new_tokens: int = 128,
-        temperature: float = 0.0,
-        stop: list[str] | None = None,
-        **options: Any,
-    ) -> Reply:
-        """Generate, calling `show` with each new piece of text. Temperature 0 is greedy. `options` go to `generate`."""
-        require_positive(max_new_tokens=max_new_tokens, temperature=temperature or None)
-        turn_end = [] if isinstance(prompt, str) else self.prompter.turn_end
-        reply = Reply(self.tokenizer, show, [*(stop or []), *turn_end], strip=bool(turn_end))
-        reply.inputs = {name: x.to(input_device(self.model)) for name, x in self.prompter(prompt).items()}
-        if not isinstance(prompt, str):
-            reply.parse(reply.inputs["input_ids"][0])
-        padding = self.model.generation_config.pad_token_id
-        if self.model.generation_config.eos_token_id is None:
-            options.setdefault("eos_token_id", self.tokenizer.eos_token_id)
-        reply.ids = self.model.generate(
-            **reply.inputs,
-            max_new_tokens=min(max_new_tokens, self.prompter.limit - reply.inputs["input_ids"].shape[1]),
-            pad_token_id=self.tokenizer.eos_token_id if padding is None else padding,
-            streamer=reply,
-            **(
-                {"do_sample": True, "temperature": max(float(temperature), COLDEST)}
-                if temperature
-                else {"do_sample": False}
-            ),
-            **({"stop_strings": reply.stops, "tokenizer": self.tokenizer} if reply.stops else {}),
-            **options,
+        self, prompt: str | Messages, sampling: Sampling, on_text: Callable[[str], None] | None = None
+    ) -> GeneratedReply:
+        """Continue a text, or answer a conversation. `on_text` gets each new piece of text, which may be empty."""
+        require_positive(max_new_tokens=sampling.max_new_tokens, temperature=sampling.temperature or None)
+        if sampling.seed is not None:
+            torch.manual_seed(sampling.seed % SEED_RANGE)
+        device = input_device(self.model)
+        inputs = {name: tensor.to(device) for name, tensor in self.encoder.encode(prompt).items()}
+        prompt_ids = inputs["input_ids"][0]
+
+        is_chat = not isinstance(prompt, str)
+        turn_stops = self.encoder.turn_stops if is_chat else []
+        stops = [*sampling.stop, *turn_stops]
+        streamer = ReplyStreamer(self.tokenizer, StopFilter(stops, strip_leading_spaces=bool(turn_stops)), on_text)
+        if is_chat:
+            streamer.keep_only_content(prompt_ids)
+
+        ids = self.model.generate(
+            **inputs,
+            max_new_tokens=min(sampling.max_new_tokens, self.encoder.context_length - len(prompt_ids)),
+            streamer=streamer,
+            **self._stopping_options(stops),
+            **_sampling_options(sampling),
         )
-        return reply
+        return GeneratedReply(text=streamer.text, inputs=inputs, ids=ids)
+
+    def _stopping_options(self, stops: list[str]) -> dict[str, Any]:
+        """The arguments of `generate` that end a reply. The tokenizer's EOS stands in for ids that the model lacks."""
+        config = self.model.generation_config
+        options: dict[str, Any] = {"pad_token_id": config.pad_token_id}
+        if config.pad_token_id is None:
+            options["pad_token_id"] = self.tokenizer.eos_token_id
+        if config.eos_token_id is None:
+            options["eos_token_id"] = self.tokenizer.eos_token_id
+        if stops:
+            options["stop_strings"] = stops
+            options["tokenizer"] = self.tokenizer
+        return options
+
+
+def _sampling_options(sampling: Sampling) -> dict[str, Any]:
+    """The arguments of `generate` that choose tokens. It is greedy unless `sampling` asks for more."""
+    options: dict[str, Any] = sampling.config_overrides()
+    temperature = options.pop("temperature", 1.0 if sampling.do_sample else 0.0)
+    options["do_sample"] = temperature > 0 and sampling.do_sample is not False
+    if options["do_sample"]:
+        options["temperature"] = max(float(temperature), MIN_TEMPERATURE)
+    if sampling.gates is not None:
+        options["gates"] = sampling.gates
+    return options
+
+
+class ReplyStreamer(TextStreamer):
+    """Decodes the tokens that `generate` makes. It collects the reply in `text`, and hands each piece to `on_text`."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_filter: StopFilter, on_text: Callable[[str], None] | None = None
+    ) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.stop_filter = stop_filter
+        self.on_text = on_text
+        self.parser: ResponseParser | None = None
+        self.text = ""
+
+    def keep_only_content(self, prompt_ids: Tensor) -> None:
+        """Leave out reasoning and tool calls, if the tokenizer has a `response_template` that finds them in a reply."""
+        if getattr(self.tokenizer, "response_template", None):
+            self.parser = self.tokenizer.get_response_parser(prefix=self.tokenizer.decode(prompt_ids))
+            self.decode_kwargs["skip_special_tokens"] = False  # they mark the reply's parts
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self.parser is not None:
+            text = self._parse_content(self.parser, text, stream_end)
+        piece = self.stop_filter.push(text, is_last=stream_end)
+        if self.on_text is not None:
+            self.on_text(piece)
+        self.text += piece
+
+    def _parse_content(self, parser: "ResponseParser", text: str, is_last: bool) -> str:
+        events = list(parser.feed(text))
+        if is_last:
+            with suppress(ValueError):  # a reply that is cut short may lack a part, or end inside a tool call
+                _, last_events = parser.finalize()
+                events += last_events
+        content = ""
+        for event in events:
+            if event["type"] == "region_chunk" and event["field"] == "content":
+                content += event["text"]
+        for token in self.tokenizer.all_special_tokens:
+            content = content.replace(token, "")
+        return content

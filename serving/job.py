@@ -1,11 +1,15 @@
-"""One reply in the making. It draws its own tokens, so it is the same alone, in a batch, and moved between the two."""
+"""A job is one reply that the server is generating.
+
+It chooses its own tokens from the model's logits, with its own settings and random numbers. So its reply is the same
+alone in `generate`, in a batch, and when it moves from one to the other.
+
+The model's thread adds tokens to a job, and the server's event loop reads them from the job's queue.
+"""
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,131 +21,167 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-LEAST = -9999.0  # stands for a log-probability that JSON cannot hold
-NO_TOKEN = -1
-BY_SCORES_ALONE = TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper
+from .prompts import ModelInputs
+from .reply import FinishReason, Token
+from .sampling import Gates, Sampling
 
+MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
+NO_TOKEN = -1  # sampled when the probabilities are NaN
+# These look at the scores alone, and not at the tokens so far.
+HISTORY_FREE_PROCESSORS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
 
-class Token(NamedTuple):
-    """With, if they were asked for, the model's own log-probabilities: of this token, and of the likeliest by id."""
-
-    id: int
-    logprob: float | None = None
-    likeliest: dict[int, float] | None = None
-
-
-def rated(logits: Tensor, ids: list[int], likeliest: int) -> list[Token]:
-    """Each token under its row of `logits`."""
-    logprobs = logits.log_softmax(-1, torch.float32).clamp_min(LEAST)
-    values, indices = (x.tolist() for x in logprobs.topk(min(likeliest, logprobs.shape[1])))
-    own = logprobs[range(len(ids)), ids].tolist()
-    return [Token(id, x, dict(zip(*top, strict=True))) for id, x, *top in zip(ids, own, indices, values, strict=True)]
-
-
-@dataclass
-class Sampling:
-    """How tokens are drawn. `settings` are those of `GenerationConfig` that differ from the model's own."""
-
-    max_new_tokens: int
-    settings: dict[str, Any] = field(default_factory=dict)
-    seed: int | None = None
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    likeliest: int | None = None  # how many tokens to list beside each. None asks for no log-probabilities
-    rates_prompt: bool = False
+JobEvent = Token | FinishReason | Exception
 
 
 class Job:
-    """Made in the event loop, which reads `events`: each token, and at last the reason for the end, or an error.
+    """The state of one reply. It must be made in the event loop.
 
-    `extras` are what else `generate` needs: media, and gates.
+    Attributes:
+        ids: The prompt's tokens and the new ones.
+        model_kwargs: What else the model takes: the tensors of any media, and the request's own gates.
+        events: Each new token, and at last the reason for the end or an error.
+        prompt_tokens: The prompt with its log-probabilities, if those were asked for.
     """
 
-    processors: LogitsProcessorList
-    ends: set[int]
-    generator: torch.Generator | None  # None is greedy
+    def __init__(self, prompt_ids: list[int], sampling: Sampling, media: ModelInputs | None = None) -> None:
+        self.ids = list(prompt_ids)
+        self.prompt_length = len(prompt_ids)
+        self.sampling = sampling
+        self.model_kwargs: dict[str, Tensor | Gates] = dict(media or {})
+        if sampling.gates is not None:
+            self.model_kwargs["gates"] = sampling.gates
+        self.new_token_counts: Counter[int] = Counter()
+        self.prompt_tokens: list[Token] = []
+        self.is_done = False
 
-    def __init__(self, prompt: list[int], extras: dict[str, Any], sampling: Sampling) -> None:
-        self.ids, self.prompt_length, self.extras, self.sampling = list(prompt), len(prompt), extras, sampling
-        self.events: asyncio.Queue[Token | str | Exception] = asyncio.Queue()
-        self.untold: deque[Token | str | Exception] = deque()
-        self.loop, self.done = asyncio.get_running_loop(), False
-        self.counts: Counter[int] = Counter()
-        self.rated_prompt: list[Token] = []
+        # An asyncio queue is not thread-safe, so events wait in `unsent` until `emit` has the loop move them over.
+        self.loop = asyncio.get_running_loop()
+        self.events: asyncio.Queue[JobEvent] = asyncio.Queue()
+        self.unsent: deque[JobEvent] = deque()
+
+        # The engine sets these before the job runs, from `sampling` and the model's generation config.
+        self.processors = LogitsProcessorList()
+        self.eos_ids: set[int | None] = set()
+        self.generator: torch.Generator | None = None  # a greedy job has none
 
     @property
-    def room(self) -> int:
+    def new_token_count(self) -> int:
+        """How many tokens it has made."""
+        return len(self.ids) - self.prompt_length
+
+    @property
+    def tokens_left(self) -> int:
         """How many more tokens it may make."""
-        return self.prompt_length + self.sampling.max_new_tokens - len(self.ids)
+        return self.sampling.max_new_tokens - self.new_token_count
 
     @property
-    def reads_past(self) -> bool:
-        """Whether a draw depends on the tokens so far."""
-        penalised = self.sampling.presence_penalty or self.sampling.frequency_penalty
-        return bool(penalised) or not all(type(x) in BY_SCORES_ALONE for x in self.processors)
+    def needs_history(self) -> bool:
+        """Whether the choice of a token depends on the tokens so far, other than through the logits."""
+        if self.sampling.has_penalties:
+            return True
+        return any(type(processor) not in HISTORY_FREE_PROCESSORS for processor in self.processors)
 
     @cached_property
-    def kind(self) -> object:
-        """Jobs of one kind can draw together."""
-        settings = self.generator is None, self.sampling.logit_bias, [(type(x), vars(x)) for x in self.processors]
-        return self if self.reads_past else repr(settings)
+    def group_key(self) -> Hashable:
+        """Jobs with equal keys treat their logits alike, so one call of `sample` serves them all."""
+        if self.needs_history:
+            return self
+        is_greedy = self.generator is None
+        processor_settings = [(type(processor), vars(processor)) for processor in self.processors]
+        return repr((is_greedy, self.sampling.logit_bias, processor_settings))
 
-    def draw(self, logits: Tensor, *alike: "Job") -> Tensor:
-        """The next token of this job and of each like it, from their rows of `logits`. It waits for no device."""
-        sampling, scores = self.sampling, logits.float()
-        shifts = dict(sampling.logit_bias)
-        for id, count in self.counts.items() if sampling.presence_penalty or sampling.frequency_penalty else ():
-            shifts[id] = shifts.get(id, 0.0) - sampling.presence_penalty - sampling.frequency_penalty * count
-        if shifts:
-            amounts = beside(scores, list(shifts.values())).float().expand(len(scores), -1)
-            scores = scores.index_add(1, beside(scores, list(shifts)), amounts)
+    def sample(self, logits: Tensor, others: Sequence["Job"] = ()) -> Tensor:
+        """Choose the next token of this job and of `others`, which have its `group_key`, without a device sync.
+
+        `logits` is [jobs, vocabulary], with this job's row first. The result is [jobs].
+        """
+        scores = logits.float()
+        biases = self._biases()
+        if biases:
+            amounts = copy_to_device(list(biases.values()), scores.device).float().expand(len(scores), -1)
+            scores = scores.index_add(1, copy_to_device(list(biases), scores.device), amounts)
         if self.processors:
-            scores = self.processors(beside(scores, [self.ids]) if self.reads_past else None, scores)
+            history = copy_to_device([self.ids], scores.device) if self.needs_history else None
+            scores = self.processors(history, scores)
         if self.generator is None:
             return scores.argmax(-1)
-        # As `multinomial` draws, but with each job's own random numbers.
-        chances = scores.softmax(-1).to(self.generator.device)
-        for job, row in zip((self, *alike), noise := torch.empty_like(chances), strict=True):
+
+        # `multinomial` samples like this too, but would take all rows' random numbers from one generator.
+        probabilities = scores.softmax(-1).to(self.generator.device)
+        noise = torch.empty_like(probabilities)
+        for job, row in zip((self, *others), noise, strict=True):
             row.exponential_(generator=job.generator)
-        best, ids = (chances / noise).max(-1)
+        best, ids = (probabilities / noise).max(-1)
         return ids.masked_fill(best.isnan(), NO_TOKEN).to(logits.device)
 
-    def take(self, id: int, logits: Tensor) -> None:
-        """Add the token that was drawn from these logits. Unless it is the first or the last, it waits for `tell`."""
-        if id == NO_TOKEN:
-            self.end(RuntimeError("The model's probabilities are not numbers."))
-        if self.done:
+    def _biases(self) -> dict[int, float]:
+        """What to add to the logits, by token: the request's biases, less OpenAI's penalties for repetition."""
+        sampling = self.sampling
+        biases = dict(sampling.logit_bias)
+        if sampling.has_penalties:
+            for token_id, count in self.new_token_counts.items():
+                bias = biases.get(token_id, 0.0)
+                biases[token_id] = bias - sampling.presence_penalty - sampling.frequency_penalty * count
+        return biases
+
+    def append(self, token_id: int, logits: Tensor) -> None:
+        """Add the token that was sampled from `logits`, [vocabulary].
+
+        The first and the last token are emitted at once. The caller emits the others, for all of its jobs together.
+        """
+        if token_id == NO_TOKEN:
+            self.finish(RuntimeError("The model's probabilities are not numbers."))
+        if self.is_done:
             return
-        self.ids.append(id)
-        self.counts[id] += 1
-        likeliest = self.sampling.likeliest
-        self.untold.append(Token(id) if likeliest is None else rated(logits[None], [id], likeliest)[0])
-        if id in self.ends or not self.room:
-            self.end("stop" if id in self.ends else "length")
-        elif len(self.ids) == self.prompt_length + 1:
-            tell([self])
+        self.ids.append(token_id)
+        self.new_token_counts[token_id] += 1
+        if self.sampling.top_logprobs is None:
+            self.unsent.append(Token(token_id))
+        else:
+            self.unsent.extend(with_logprobs([token_id], logits[None], self.sampling.top_logprobs))
 
-    def end(self, why: str | Exception) -> None:
-        """Make no more tokens."""
-        if not self.done:
-            self.done = True
-            self.untold.append(why)
-            tell([self])
+        if token_id in self.eos_ids:
+            self.finish("stop")
+        elif not self.tokens_left:
+            self.finish("length")
+        elif self.new_token_count == 1:
+            emit([self])
 
-
-def beside(tensor: Tensor, values: list) -> Tensor:
-    """These values on the tensor's device, without a wait for its work."""
-    return torch.tensor(values).to(tensor.device, non_blocking=True)
-
-
-def tell(jobs: Iterable[Job]) -> None:
-    """Hand what is untold to the event loop, which is woken once for all the jobs."""
-    if waiting := [job for job in jobs if job.untold]:
-        waiting[0].loop.call_soon_threadsafe(_deliver, waiting)
+    def finish(self, reason: FinishReason | Exception) -> None:
+        """Make no more tokens, and tell the event loop why."""
+        if not self.is_done:
+            self.is_done = True
+            self.unsent.append(reason)
+            emit([self])
 
 
-def _deliver(jobs: list[Job]) -> None:
+def with_logprobs(ids: list[int], logits: Tensor, top_count: int) -> list[Token]:
+    """Each token with its log-probability and the `top_count` likeliest tokens. `logits` is [tokens, vocabulary]."""
+    logprobs = logits.log_softmax(-1, torch.float32).clamp_min(MIN_LOGPROB)
+    top = logprobs.topk(min(top_count, logprobs.shape[1]))
+    top_values = top.values.tolist()
+    top_ids = top.indices.tolist()
+    token_logprobs = logprobs[range(len(ids)), ids].tolist()
+    tokens = []
+    for row, token_id in enumerate(ids):
+        top_logprobs = dict(zip(top_ids[row], top_values[row], strict=True))
+        tokens.append(Token(token_id, token_logprobs[row], top_logprobs))
+    return tokens
+
+
+def copy_to_device(values: Sequence[float] | Sequence[list[int]], device: torch.device) -> Tensor:
+    """A tensor of these values. The copy does not wait for the work that is queued on the device."""
+    return torch.tensor(values).to(device, non_blocking=True)
+
+
+def emit(jobs: Iterable[Job]) -> None:
+    """Hand the jobs' unsent events to the event loop, from any thread. The loop is woken once for all of them."""
+    waiting = [job for job in jobs if job.unsent]
+    if waiting:
+        waiting[0].loop.call_soon_threadsafe(_move_to_queues, waiting)
+
+
+def _move_to_queues(jobs: list[Job]) -> None:
     for job in jobs:
-        while job.untold:
-            job.events.put_nowait(job.untold.popleft())
+        while job.unsent:
+            job.events.put_nowait(job.unsent.popleft())

@@ -1,91 +1,147 @@
-"""The choices in OpenAI's answers, whole or as the pieces of a stream."""
+"""Writes replies as the `choices` of OpenAI's responses, whole or as the chunks of a stream. server.py sends them."""
 
 import uuid
-from itertools import accumulate
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 from ..fusing.vocabulary import Vocabulary
-from .job import Job, Token
-from .transcript import News
+from .job import Job
+from .reply import ParsedCall, Reply, Token
+from .reply_decoder import ReplyDecoder
+
+JSONObject = dict[str, Any]
 
 
-class Spelling:
-    """Tokens as OpenAI names them."""
+class TokenNames:
+    """How tokens appear in OpenAI's log-probabilities."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.bytes, self.special = vocabulary.spelling, {id: name for name, id in vocabulary.special.items()}
+        self.token_bytes = vocabulary.spelling  # by id. A special token has none
+        self.special_names = {token_id: name for name, token_id in vocabulary.special.items()}
 
-    def name(self, id: int) -> str:
-        """Its text, or its bytes in hexadecimal if they are only part of a character."""
+    def name(self, token_id: int) -> str:
+        """The token's text, or its bytes in hexadecimal if they are only part of a character."""
+        token_bytes = self.token_bytes[token_id]
         try:
-            return self.special.get(id) or self.bytes[id].decode()
+            return self.special_names.get(token_id) or token_bytes.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes[id])
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
-    def characters(self, id: int) -> int:
-        """How many characters begin in it."""
-        return sum(byte & 0xC0 != 0x80 for byte in self.bytes[id])
+    def count_characters(self, token_id: int) -> int:
+        """How many characters begin in the token. In UTF-8, a byte 10xxxxxx only continues a character."""
+        return sum(byte >> 6 != 0b10 for byte in self.token_bytes[token_id])
 
 
-class ChatChoice:
-    """One of a chat's replies."""
+class Choice(ABC):
+    """One of a response's replies: the job that generates its tokens, and the decoder that reads them."""
 
-    PREFIX, WHOLE, PIECE = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    # The names that OpenAI gives to a response with choices of this kind, and to a chunk of its stream.
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, index: int, job: Job, spelling: Spelling, streams: bool) -> None:
-        self.index, self.job, self.spelling, self.streams, self.is_first = index, job, spelling, streams, True
+    def __init__(self, index: int, job: Job, decoder: ReplyDecoder, names: TokenNames) -> None:
+        self.index = index
+        self.job = job
+        self.decoder = decoder
+        self.names = names
+        self.has_logprobs = job.sampling.top_logprobs is not None
 
-    def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
-        return {"token": self.spelling.name(id), "logprob": logprob, "bytes": list(self.spelling.bytes[id]) or None}
+    @abstractmethod
+    def write(self, reply: Reply) -> JSONObject:
+        """The choice as JSON. In a stream, call this with each new part of the reply, in order."""
 
-    def _rated(self, token: Token) -> dict[str, Any]:
-        likeliest = [self._entry(*x) for x in (token.likeliest or {}).items()]
-        return self._entry(token.id, token.logprob) | {"top_logprobs": likeliest}
 
-    def tell(self, news: News) -> dict[str, Any]:
-        """The choice, or its next piece."""
-        message: dict[str, Any] = {"role": "assistant"} if self.is_first else {}
-        message |= {"content": news.text or (None if news.calls else "")}
-        message |= {"reasoning_content": news.reasoning} if news.reasoning else {}
-        for number, call in news.calls:
-            fields = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": vars(call)}
-            message.setdefault("tool_calls", []).append(fields | ({"index": number} if self.streams else {}))
-        self.is_first, is_rated = False, self.job.sampling.likeliest is not None
+class ChatChoice(Choice):
+    """A reply from `/v1/chat/completions`."""
+
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, index: int, job: Job, decoder: ReplyDecoder, names: TokenNames, is_streamed: bool) -> None:
+        super().__init__(index, job, decoder, names)
+        self.is_streamed = is_streamed
+        self.has_sent_role = False
+
+    def write(self, reply: Reply) -> JSONObject:
+        message: JSONObject = {}
+        if not self.has_sent_role:
+            message["role"] = "assistant"
+            self.has_sent_role = True
+        message["content"] = None if reply.tool_calls and not reply.text else reply.text
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [self._write_call(call) for call in reply.tool_calls]
+
+        logprobs = None
+        if self.has_logprobs:
+            logprobs = {"content": [self._write_token(token) for token in reply.tokens], "refusal": None}
+        message_key = "delta" if self.is_streamed else "message"
+        return {"index": self.index, message_key: message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+
+    def _write_call(self, call: ParsedCall) -> JSONObject:
+        fields: JSONObject = {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        if self.is_streamed:
+            fields["index"] = call.position
+        return fields
+
+    def _write_token(self, token: Token) -> JSONObject:
+        alternatives = token.top_logprobs or {}
+        fields = self._write_logprob(token.id, token.logprob)
+        fields["top_logprobs"] = [self._write_logprob(token_id, logprob) for token_id, logprob in alternatives.items()]
+        return fields
+
+    def _write_logprob(self, token_id: int, logprob: float | None) -> JSONObject:
+        token_bytes = list(self.names.token_bytes[token_id])
+        return {"token": self.names.name(token_id), "logprob": logprob, "bytes": token_bytes or None}
+
+
+class CompletionChoice(Choice):
+    """A reply from `/v1/completions`. `echo` is the prompt's text if the reply is to begin with it."""
+
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, index: int, job: Job, decoder: ReplyDecoder, names: TokenNames, echo: str | None) -> None:
+        super().__init__(index, job, decoder, names)
+        self.unsent_echo = echo
+        self.text_offset = 0  # of the next token, in characters from the start of the prompt
+        if self.has_logprobs and echo is None:
+            self.text_offset = sum(map(names.count_characters, job.ids[: job.prompt_length]))
+
+    def write(self, reply: Reply) -> JSONObject:
+        text = reply.text
+        tokens = reply.tokens
+        if self.unsent_echo is not None:
+            text = self.unsent_echo + text
+            tokens = self.job.prompt_tokens + tokens
+            self.unsent_echo = None
+        logprobs = self._write_logprobs(tokens) if self.has_logprobs else None
+        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+
+    def _write_logprobs(self, tokens: list[Token]) -> JSONObject:
+        offsets = []
+        for token in tokens:
+            offsets.append(self.text_offset)
+            self.text_offset += self.names.count_characters(token.id)
         return {
-            "index": self.index,
-            "delta" if self.streams else "message": message,
-            "logprobs": {"content": list(map(self._rated, news.tokens)), "refusal": None} if is_rated else None,
-            "finish_reason": news.finish,
+            "tokens": [self.names.name(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [self._write_alternatives(token) for token in tokens],
+            "text_offset": offsets,
         }
 
-
-class CompletionChoice:
-    """One continuation of a prompt. It begins with `echo`, if that is not None."""
-
-    PREFIX, WHOLE, PIECE = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, index: int, job: Job, spelling: Spelling, echo: str | None) -> None:
-        self.index, self.job, self.spelling, self.echo = index, job, spelling, echo
-        counted = echo is None and job.sampling.likeliest is not None
-        self.offset = sum(map(spelling.characters, job.ids[: job.prompt_length])) if counted else 0
-
-    def _likeliest(self, token: Token) -> dict[str, float | None] | None:
-        if token.likeliest is None:  # nothing predicts a prompt's first token
+    def _write_alternatives(self, token: Token) -> dict[str, float | None] | None:
+        """The log-probabilities of the likeliest tokens and of the chosen one, by name."""
+        if token.top_logprobs is None:  # nothing predicts a prompt's first token
             return None
-        ranked = {**token.likeliest, token.id: token.logprob}
-        return {self.spelling.name(id): ranked[id] for id in reversed(ranked)}  # of two of one name, the likelier
-
-    def tell(self, news: News) -> dict[str, Any]:
-        """The choice, or its next piece."""
-        text, tokens, logprobs = news.text, news.tokens, None
-        if self.echo is not None:
-            text, tokens, self.echo = self.echo + text, self.job.rated_prompt + tokens, None
-        if self.job.sampling.likeliest is not None:
-            *offsets, self.offset = accumulate((self.spelling.characters(x.id) for x in tokens), initial=self.offset)
-            logprobs = {
-                "tokens": [self.spelling.name(x.id) for x in tokens],
-                "token_logprobs": [x.logprob for x in tokens],
-                "top_logprobs": list(map(self._likeliest, tokens)),
-                "text_offset": offsets,
-            }
-        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": news.finish}
+        logprobs = {**token.top_logprobs, token.id: token.logprob}
+        # Two tokens may have one name. Written in reverse, the likelier comes last, and so is kept.
+        return {self.names.name(token_id): logprobs[token_id] for token_id in reversed(logprobs)}

@@ -1,55 +1,88 @@
-"""OpenAI's two kinds of request. Each parameter works as their reference says, or is refused by name."""
+"""Reads OpenAI's two kinds of request for the server: completions and chat completions.
+
+Each parameter works as OpenAI's reference says, or is refused by name. A request is turned into three things: its
+prompts as tokens, the settings for sampling, and the format in which its replies are decoded.
+"""
 
 import json
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal, Self
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..base_chat import Messages
 from ..base_config import require
+from ..base_conversation import Conversation, Message, Tool, ToolCall, read_tool_call
 from ..base_errors import brief
 from ..utils.models import seams_of
-from .generator import Prompter
-from .job import Sampling
-from .requests import MAX_NEW_TOKENS, read_parameters, read_prompt
-from .transcript import Reading, response_template
+from .prompts import ModelInputs, PromptEncoder
+from .reply_decoder import ReplyFormat, find_response_template
+from .requests import MAX_NEW_TOKENS, read_messages, read_parameters, read_stops, read_text
+from .sampling import Sampling
 
-USUAL_TOKENS = 1024
-Prompt = tuple[list[int], dict[str, Any]]  # the tokens, and what else the model takes with them
+DEFAULT_MAX_TOKENS = 1024
+# What a message may hold besides its role and content.
+EXTRA_MESSAGE_FIELDS: dict[str, type] = {"name": str, "tool_call_id": str, "reasoning_content": str, "tool_calls": list}
+ERROR_TYPES = {HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error", HTTPStatus.INTERNAL_SERVER_ERROR: "server_error"}
 
 
-class Refusal(Exception):
-    """An answer in the shape of OpenAI's errors."""
+class APIError(Exception):
+    """An error for the client, with a `body` in OpenAI's shape. `param` names the parameter that is at fault."""
 
-    KINDS = {429: "rate_limit_error", 500: "server_error"}
-
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
-        kind, message = self.KINDS.get(status, "invalid_request_error"), message.encode(errors="replace").decode()
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        status: HTTPStatus = HTTPStatus.BAD_REQUEST,
+        code: str | None = None,
+    ) -> None:
+        # The message may quote the request, and so hold half of a surrogate pair, which cannot be sent as UTF-8.
+        message = message.encode(errors="replace").decode()
+        error_type = ERROR_TYPES.get(status, "invalid_request_error")
+        self.status = status
+        self.body = {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
 @contextmanager
-def about(param: str) -> Iterator[None]:
-    """Blame this parameter for any complaint about a value."""
+def checking(param: str) -> Iterator[None]:
+    """Report any complaint about a value, raised within, as the fault of this parameter."""
     try:
         yield
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{param}: {brief(error)}", param) from None
+    except (ValueError, RecursionError) as error:  # JSON that is nested too deeply raises the second
+        raise APIError(f"{param}: {brief(error)}", param) from None
 
 
-class _Strict(BaseModel):
+class EncodedPrompt(NamedTuple):
+    """A prompt as the model takes it."""
+
+    ids: list[int]
+    media: ModelInputs
+
+    @classmethod
+    def from_inputs(cls, inputs: ModelInputs) -> "EncodedPrompt":
+        """Take the tokens out of a batch of one row. All but those and the mask is media."""
+        media = {name: tensor for name, tensor in inputs.items() if name not in ("input_ids", "attention_mask")}
+        return cls(inputs["input_ids"][0].tolist(), media)
+
+
+class StrictModel(BaseModel):
+    """A JSON object that may have no unknown keys, and whose values are not converted to other types."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class _StreamOptions(_Strict):
+class StreamOptions(StrictModel):
+    """A request's `stream_options`."""
+
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Request(_Strict):
-    """What both kinds share. A setting that is left out is the model's own."""
+class GenerationRequest(StrictModel):
+    """What both kinds of request share. A setting that is left out is taken from the model's generation config."""
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=0, le=MAX_NEW_TOKENS)
@@ -59,137 +92,159 @@ class Request(_Strict):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: Any = []
+    stop: Any = []  # `read_stops` checks it
     n: int = Field(1, ge=1, le=128)
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     user: str = ""  # it names the caller, and changes no reply
-    generation_config: str = "{}"  # Transformers' addition: the endpoint handler's parameters, as JSON
+    # An addition of Transformers' own server. Here it holds the parameters of the endpoint's handler, as JSON.
+    generation_config: str = "{}"
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
-        """A null counts as left out."""
+    def from_body(cls, body: bytes) -> Self:
+        """Parse and check the body of a request. A null counts as left out."""
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
-            raise Refusal(f"The body is not JSON: {brief(error)}") from None
+            raise APIError(f"The body is not JSON: {brief(error)}") from None
         if not isinstance(fields, dict):
-            raise Refusal("The body should be a JSON object.")
+            raise APIError("The body should be a JSON object.")
         try:
-            return cls.model_validate({name: x for name, x in fields.items() if x is not None})
+            return cls.model_validate(_without_nulls(fields))
         except ValidationError as error:
             first = error.errors()[0]
-            path = [f"{x!s:.64}" for x in first["loc"]] or ["body"]
+            path = [f"{key!s:.64}" for key in first["loc"]] or ["body"]
             problem = "This server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
-            raise Refusal(f"{'.'.join(path)}: {problem}.", path[0]) from None
+            raise APIError(f"{'.'.join(path)}: {problem}.", path[0]) from None
 
-    def more(self, prompter: Prompter) -> dict[str, Any]:
-        """What `generation_config` holds, and the stop strings."""
-        with about("stop"):
-            stops = read_parameters({"stop": self.stop}, [])
-        with about("generation_config"):
-            more = read_parameters(json.loads(self.generation_config), [x.name for x in seams_of(prompter.config)])
-            require("return_full_text" not in more, "Use `echo` in place of return_full_text.")
-        return stops | more
+    def sampling(self, encoder: PromptEncoder) -> Sampling:
+        """The settings for the request's replies. Those in `generation_config` win over OpenAI's."""
+        with checking("stop"):
+            stops = read_stops(self.stop)
+        with checking("generation_config"):
+            seam_names = [seam.name for seam in seams_of(encoder.config)]
+            overrides = read_parameters(json.loads(self.generation_config), seam_names)
+            require("return_full_text" not in overrides, "Use `echo` in place of return_full_text.")
+        logit_bias = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
+        with checking("logit_bias"):
+            _check_token_ids(list(logit_bias), encoder)
 
-    def sampling(self, prompter: Prompter) -> Sampling:
-        """How to draw the first of the replies."""
-        given = {name: x for name in ("temperature", "top_p", "seed") if (x := getattr(self, name)) is not None}
-        given |= {name: x for name, x in self.more(prompter).items() if name not in ("stop", "gates")}
-        if "temperature" in given or "top_p" in given:
-            given.setdefault("do_sample", True)
-        bias, known = {int(id): x for id, x in self.logit_bias.items()}, prompter.config.get_text_config().vocab_size
-        with about("logit_bias"):
-            require(max(bias, default=0) < known, f"The model's tokens are 0 to {known - 1}.")
-        most = given.pop("max_new_tokens", USUAL_TOKENS if self.max_tokens is None else self.max_tokens)
-        return Sampling(most, given, given.pop("seed", None), bias, self.presence_penalty, self.frequency_penalty)
+        sampling = Sampling(
+            max_new_tokens=self._max_new_tokens(),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            stop=stops,
+            logit_bias=logit_bias,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+        )
+        sampling = replace(sampling, **overrides)
+        # OpenAI's API has no `do_sample`. A client that sets either of these expects sampling.
+        if sampling.do_sample is None and (sampling.temperature is not None or sampling.top_p is not None):
+            sampling = replace(sampling, do_sample=True)
+        return sampling
 
-    def reading(self, prompter: Prompter) -> Reading:
-        """How to read the replies."""
-        return Reading(self.more(prompter)["stop"])
+    def _max_new_tokens(self) -> int:
+        return DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
 
-    def given_prompts(self) -> list[Any]:
-        """The prompts, unread."""
-        raise NotImplementedError
+    @abstractmethod
+    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
+        """How to decode the replies, which end at the request's `stops`."""
 
-    def prompts(self, prompter: Prompter) -> list[Prompt]:
-        """The prompts, as the model takes them."""
-        raise NotImplementedError
+    @abstractmethod
+    def raw_prompts(self) -> list[Any]:
+        """The prompts as they were sent, unchecked. Each gets `n` replies."""
 
-
-def _split(inputs: dict[str, Any]) -> Prompt:
-    media = {name: x for name, x in inputs.items() if name not in ("input_ids", "attention_mask")}
-    return inputs["input_ids"][0].tolist(), media
+    @abstractmethod
+    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
+        """Check and encode the prompts. With media, this can take long."""
 
 
-class CompletionRequest(Request):
-    """`/v1/completions`."""
+class CompletionRequest(GenerationRequest):
+    """A request to `/v1/completions`."""
 
-    prompt: Any
+    prompt: Any  # a text, a list of token ids, or a list of either
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     best_of: int | None = None
     suffix: Literal[""] = ""
 
-    def sampling(self, prompter: Prompter) -> Sampling:
-        with about("best_of"):
+    def sampling(self, encoder: PromptEncoder) -> Sampling:
+        with checking("best_of"):
             require(self.best_of in (None, self.n), "It must equal n, since no reply is discarded.")
-        sampling = super().sampling(prompter)
-        sampling.likeliest, sampling.rates_prompt = self.logprobs, self.echo and self.logprobs is not None
-        return sampling
+        prompt_logprobs = self.echo and self.logprobs is not None
+        return replace(super().sampling(encoder), top_logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
-    def given_prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        return self.prompt if several else [self.prompt]
+    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
+        return ReplyFormat(stops, continues_prompt=True)
 
-    def prompts(self, prompter: Prompter) -> list[Prompt]:
-        with about("prompt"):
-            return [
-                _tokens(x, prompter) if isinstance(x, list) else _split(prompter(read_prompt(x)))
-                for x in self.given_prompts()
-            ]
+    def raw_prompts(self) -> list[Any]:
+        if isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list):
+            return self.prompt
+        return [self.prompt]
 
-
-def _tokens(ids: list[Any], prompter: Prompter) -> Prompt:
-    known = prompter.config.get_text_config().vocab_size
-    require(0 < len(ids) < prompter.limit, f"A prompt has from 1 to {prompter.limit - 1:,} tokens.")
-    require(all(type(id) is int and 0 <= id < known for id in ids), f"The model's tokens are 0 to {known - 1}.")
-    return ids, {}
+    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
+        with checking("prompt"):
+            return [_encode_completion_prompt(prompt, encoder) for prompt in self.raw_prompts()]
 
 
-class _Function(_Strict):
+def _encode_completion_prompt(prompt: object, encoder: PromptEncoder) -> EncodedPrompt:
+    if not isinstance(prompt, list):
+        return EncodedPrompt.from_inputs(encoder.encode(read_text(prompt, "The prompt")))
+    max_length = encoder.context_length - 1
+    require(1 <= len(prompt) <= max_length, f"A prompt has from 1 to {max_length:,} tokens.")
+    _check_token_ids(prompt, encoder)
+    return EncodedPrompt(prompt, media={})
+
+
+def _check_token_ids(ids: list[Any], encoder: PromptEncoder) -> None:
+    vocab_size = encoder.vocab_size
+    are_known = all(type(token_id) is int and 0 <= token_id < vocab_size for token_id in ids)
+    require(are_known, f"The model's tokens are 0 to {vocab_size - 1}.")
+
+
+class FunctionDefinition(StrictModel):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Literal[False] | None = None  # nothing holds the arguments to their schema
+    strict: Literal[False] | None = None  # nothing here holds a call's arguments to their schema
 
 
-class _Tool(_Strict):
+class ToolDefinition(StrictModel):
+    """An entry in a request's `tools`."""
+
     type: Literal["function"]
-    function: _Function
+    function: FunctionDefinition
 
 
-class _PlainText(_Strict):
+class ResponseFormat(StrictModel):
+    """A request's `response_format`. Only plain text is supported."""
+
     type: Literal["text"]
 
 
-class _Switches(_Strict):
+class TemplateOptions(StrictModel):
+    """A request's `chat_template_kwargs`. They are listed, since some arguments would replace the template itself."""
+
     enable_thinking: bool | None = None
 
 
-class ChatRequest(Request):
-    """`/v1/chat/completions`."""
+class ChatRequest(GenerationRequest):
+    """A request to `/v1/chat/completions`."""
 
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = Field(None, ge=1, le=MAX_NEW_TOKENS)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[_Tool] = []
+    tools: list[ToolDefinition] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
-    response_format: _PlainText | None = None
+    response_format: ResponseFormat | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: _Switches = _Switches()
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
     modalities: list[Literal["text"]] = []
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
@@ -198,66 +253,89 @@ class ChatRequest(Request):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
 
-    def _tools(self) -> list[dict[str, Any]] | None:
-        return [x.model_dump(exclude_none=True) for x in self.tools if self.tool_choice != "none"] or None
-
-    def sampling(self, prompter: Prompter) -> Sampling:
-        with about("top_logprobs"):
+    def sampling(self, encoder: PromptEncoder) -> Sampling:
+        with checking("top_logprobs"):
             require(self.logprobs or not self.top_logprobs, "It needs `logprobs` to be true.")
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
-        sampling = super().sampling(prompter)
-        sampling.likeliest = self.top_logprobs if self.logprobs else None
-        return sampling
+        return replace(super().sampling(encoder), top_logprobs=self.top_logprobs if self.logprobs else None)
 
-    def reading(self, prompter: Prompter) -> Reading:
-        template, turn_end = response_template(prompter.tokenizer, prompter.config), prompter.turn_end
-        with about("tools"):
-            parses = template and "tool_calls" in template["fields"]
-            require(
-                parses or not self._tools(), "The tokenizer has no `response_template` that finds calls in a reply."
-            )
-        stops = [*self.more(prompter)["stop"], *turn_end]
-        return Reading(stops, bool(turn_end), template, self._tools(), not self.parallel_tool_calls)
+    def _max_new_tokens(self) -> int:
+        return self.max_completion_tokens or super()._max_new_tokens()
 
-    def given_prompts(self) -> list[Any]:
+    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
+        template = find_response_template(encoder.tokenizer, encoder.config)
+        tools = self._offered_tools()
+        if tools:
+            with checking("tools"):
+                finds_calls = template is not None and "tool_calls" in template["fields"]
+                require(finds_calls, "The tokenizer has no `response_template` that finds calls in a reply.")
+        return ReplyFormat(
+            stops=[*stops, *encoder.turn_stops],
+            strip_leading_spaces=not encoder.has_chat_template,
+            template=template,
+            tools=tools,
+            ends_at_first_call=not self.parallel_tool_calls,
+        )
+
+    def raw_prompts(self) -> list[Any]:
         return [self.messages]
 
-    def prompts(self, prompter: Prompter) -> list[Prompt]:
-        options = {"tools": self._tools(), "reasoning_effort": self.reasoning_effort}
-        options = {name: x for name, x in options.items() if x is not None}
-        for name, value in options.items():
-            with about(name):
-                _require_read(name, prompter)
-                read_prompt(json.dumps(value, ensure_ascii=False))  # the limits on any text
-        with about("messages"):
-            checked: Messages = read_prompt(self.messages)  # type: ignore[assignment]
-            messages = [x | _rest(given, prompter) for x, given in zip(checked, self.messages, strict=True)]
-            return [_split(prompter(messages, **options, **self.chat_template_kwargs.model_dump(exclude_none=True)))]
+    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
+        tools = self._offered_tools()
+        if tools:
+            with checking("tools"):
+                _require_in_template("tools", encoder)
+                _check_as_text(tools, "The list of tools")
+        options = self.chat_template_kwargs.model_dump(exclude_none=True)
+        if self.reasoning_effort is not None:
+            with checking("reasoning_effort"):
+                _require_in_template("reasoning_effort", encoder)
+            options["reasoning_effort"] = self.reasoning_effort
+
+        with checking("messages"):
+            messages = []
+            for message, raw_message in zip(read_messages(self.messages), self.messages, strict=True):
+                messages.append(cast(Message, {**message, **_read_extra_fields(raw_message, encoder)}))
+            inputs = encoder.encode_conversation(Conversation(messages, tools, options))
+        return [EncodedPrompt.from_inputs(inputs)]
+
+    def _offered_tools(self) -> list[Tool] | None:
+        if self.tool_choice == "none" or not self.tools:
+            return None
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
 
 
-def _require_read(name: str, prompter: Prompter) -> None:
-    require(name in str(prompter.tokenizer.chat_template), f"The model's chat template does not read `{name}`.")
-
-
-def _rest(message: dict[str, Any], prompter: Prompter) -> dict[str, Any]:
-    """What a message holds besides its role and content. Clients send back empty fields of earlier replies."""
-    rest = {name: x for name, x in message.items() if x and name not in ("role", "content")}
-    read_prompt(json.dumps(rest, ensure_ascii=False))
-    for name, value in rest.items():
-        known = name in ("name", "tool_call_id", "reasoning_content", "tool_calls")
-        require(known, f"A message's {name!r:.40} is not supported.")
-        require(isinstance(value, list if name == "tool_calls" else str), f"A message's `{name}` has the wrong type.")
+def _read_extra_fields(message: dict[str, Any], encoder: PromptEncoder) -> dict[str, Any]:
+    """Check what a message holds besides its role and content."""
+    # Clients send earlier replies back with all of their fields, so empty ones are skipped.
+    fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
+    _check_as_text(fields, "A message")
+    for name, value in fields.items():
+        require(name in EXTRA_MESSAGE_FIELDS, f"A message's {name!r:.40} is not supported.")
+        require(isinstance(value, EXTRA_MESSAGE_FIELDS[name]), f"A message's `{name}` has the wrong type.")
+        # A tool's result may name its function. Nothing is lost if the template leaves that out.
         if name == "tool_calls" or (name == "name" and message["role"] != "tool"):
-            _require_read(name, prompter)
-    return rest | ({"tool_calls": list(map(_call, rest["tool_calls"]))} if "tool_calls" in rest else {})
+            _require_in_template(name, encoder)
+    if "tool_calls" in fields:
+        fields["tool_calls"] = [_read_call(call) for call in fields["tool_calls"]]
+    return fields
 
 
-def _call(call: Any) -> dict[str, Any]:
-    """Chat templates take the arguments as an object, and clients send them as JSON."""
-    function: Any = call.get("function") if isinstance(call, dict) else None
-    require(
-        isinstance(function, dict) and {"name", "arguments"} <= function.keys(), "A call needs a name and arguments."
-    )
-    arguments = function["arguments"]
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return call | {"function": function | {"arguments": arguments}}
+def _read_call(call: Any) -> ToolCall:
+    function = call.get("function") if isinstance(call, dict) else None
+    is_complete = isinstance(function, dict) and "name" in function and "arguments" in function
+    require(is_complete, "A call needs a name and arguments.")
+    return read_tool_call(call)
+
+
+def _require_in_template(name: str, encoder: PromptEncoder) -> None:
+    """Refuse what the chat template never mentions, since it would be dropped in silence."""
+    require(name in str(encoder.tokenizer.chat_template), f"The model's chat template does not read `{name}`.")
+
+
+def _check_as_text(value: object, subject: str) -> None:
+    """Apply the limits on any text to JSON that will become part of the prompt."""
+    read_text(json.dumps(value, ensure_ascii=False), subject)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

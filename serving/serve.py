@@ -1,25 +1,32 @@
-"""`oblivion serve`: an OpenAI-compatible server for one model."""
+"""`oblivion serve`: an OpenAI-compatible server for one model.
+
+This file starts it. A request passes through server.py (HTTP), service.py (from the request to its replies) and
+engine.py (the model).
+"""
 
 import gc
 import os
 import socket
 from contextlib import closing
 from functools import cache
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from ..base_errors import InputError, brief, require_positive
 from ..checkpoints.loading import load_model, media_processor
 from ..checkpoints.source import Source
 from ..utils.console import note
-from .generator import Prompter
+from ..utils.files import PathLike
+from .prompts import PromptEncoder
+from .sampling import Gates
 
 
 def serve(
-    model: Any,
+    model: PathLike | PreTrainedModel,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    gates: float | dict[str, float] | None = None,
+    gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
     api_key: str | None = None,
@@ -27,33 +34,48 @@ def serve(
 ) -> None:
     """Answer OpenAI's chat completions and completions, under the name `model`, until interrupted.
 
-    With `api_key`, clients must send that key. Past `max_requests` replies in progress or waiting, they get a 429.
+    Args:
+        model: A folder, Hub id or loaded model.
+        host: The address to listen on.
+        port: The port to listen on. 0 takes any that is free.
+        gates: For a fusion, how much to scale what its donors do: one number, or one for each seam by name.
+        device: Where the model runs. By default, the GPUs if there are any.
+        dtype: The dtype in which the model runs.
+        api_key: A key that clients must send.
+        max_requests: How many replies may be in progress or waiting. Further requests get a 429.
     """
     require_positive(max_requests=max_requests)
-    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+    if api_key is not None and (not api_key or not api_key.isascii() or api_key != api_key.strip()):
         raise InputError("api_key must be ASCII, not empty, and without spaces at its ends.")
     try:
         import uvicorn
 
         from .engine import Engine
-        from .server import Service, build
+        from .server import build_app
+        from .service import Service
     except ImportError as error:
         raise InputError(f"Serving needs the `serve` extra, with Transformers 5.27 or later: {brief(error)}") from None
+
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     name = str(model) if isinstance(model, str | os.PathLike) else source.credit
-    prompter = Prompter(source.config, source.tokenizer(), cache(lambda: media_processor(source)))
-    with listening(host, port) as listener, closing(Engine(load_model(source), source.generation_config())) as engine:
-        application = build(Service(name, engine, prompter, max_requests), api_key)
-        if engine.unbatched:
-            note(f"Requests will take turns. {engine.unbatched}")
+    encoder = PromptEncoder(source.config, source.tokenizer(), cache(lambda: media_processor(source)))
+    # The port comes first, so that no one waits for the model to load only to hear that the port is taken.
+    with (
+        open_listener(host, port) as listener,
+        closing(Engine(load_model(source), source.generation_config())) as engine,
+    ):
+        application = build_app(Service(name, engine, encoder, max_requests), api_key)
+        if engine.why_unbatched:
+            note(f"Requests will take turns. {engine.why_unbatched}")
         note(f"Serving {name} at http://{host}:{listener.getsockname()[1]}/v1")
         gc.freeze()  # or each full collection would walk the model and all that was imported
         uvicorn.Server(uvicorn.Config(application, log_level="warning", lifespan="off")).run([listener])
 
 
-def listening(host: str, port: int) -> Any:
-    """A socket that listens, taken before a model is loaded. Port 0 takes any that is free."""
+def open_listener(host: str, port: int) -> socket.socket:
+    """A socket that listens on this address. Port 0 takes any that is free."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {brief(error)}") from None

@@ -1,57 +1,32 @@
-"""`oblivion generate` and `oblivion chat`."""
+"""`oblivion generate` and `oblivion chat`: load a model, and answer one prompt or hold a conversation.
+
+In both, `gates` is for a fusion, a host model that is joined by donor models. It scales what the donors do, and at 0
+the host answers alone.
+"""
 
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
+from transformers import PreTrainedModel
 
-from ..base_chat import Messages
+from ..base_conversation import MEDIA_KINDS, MediaKind, MediaPart, Message, Messages
 from ..base_errors import InputError, require_positive
 from ..checkpoints.loading import load_model, media_processor
 from ..checkpoints.source import Source
 from ..utils.console import note
+from ..utils.files import PathLike
 from ..utils.models import modalities
 from .generator import TextGenerator
+from .sampling import SEED_RANGE, Gates, Sampling
 
-
-def load_generator(source: Source) -> TextGenerator:
-    """The model, loaded and ready to answer."""
-    tokenizer = source.tokenizer()
-    return TextGenerator(load_model(source), tokenizer, cache(lambda: media_processor(source)))
-
-
-def _start(
-    source: Source, seed: int | None, max_new_tokens: int, temperature: float, top_p: float | None
-) -> tuple[TextGenerator, dict[str, Any]]:
-    """The model, and the options for each reply."""
-    require_positive(max_new_tokens=max_new_tokens, temperature=temperature or None)
-    if top_p is not None and not (0 < top_p <= 1 and temperature):
-        raise InputError("top_p must be above 0 and at most 1, and needs a temperature above 0.")
-    generator = load_generator(source)
-    if seed is not None:
-        torch.manual_seed(seed % 2**64)
-    return generator, {"max_new_tokens": max_new_tokens, "temperature": temperature} | (
-        {"top_p": top_p} if top_p else {}
-    )
-
-
-def opening_turns(system: str | None) -> Messages:
-    """What stands before a conversation's first question."""
-    return [{"role": "system", "content": system}] if system else []
-
-
-def _asking(text: str, media: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"role": "user", "content": [*media, {"type": "text", "text": text}] if media else text}
-
-
-def _print(text: str) -> None:
-    print(text, end="", flush=True)
+MEDIA_COMMANDS: dict[str, MediaKind] = {f"/{kind}": kind for kind in MEDIA_KINDS}
 
 
 def generate(
-    model: Any,
+    model: PathLike | PreTrainedModel,
     prompt: str,
     *,
     images: Sequence[Any] = (),
@@ -63,7 +38,7 @@ def generate(
     stream: bool = False,
     system: str | None = None,
     top_p: float | None = None,
-    gates: float | dict[str, float] | None = None,
+    gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
 ) -> str:
@@ -71,59 +46,115 @@ def generate(
 
     With media or a `system` message, the prompt is a question, asked through the chat template.
     """
-    given = {"image": images, "video": videos, "audio": audio}
-    media = [
-        {"type": kind, kind: x}
-        for kind, items in given.items()
-        for x in (items if isinstance(items, list | tuple) else [items])
-    ]
-    if not prompt or not isinstance(prompt, str):
-        raise InputError("The prompt should be a text." if prompt else "The prompt is empty.")
+    if not prompt:
+        raise InputError("The prompt is empty.")
+    if not isinstance(prompt, str):
+        raise InputError("The prompt should be a text.")
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
-    generator, options = _start(source, seed, max_new_tokens, temperature, top_p)
-    asked = [*opening_turns(system), _asking(prompt, media)] if media or system else prompt
-    return generator.reply(asked, _print if stream else lambda text: None, **options).text
+    sampling = Sampling(max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    _check_sampling(sampling)
+    generator = load_generator(source)
+
+    on_text = _print_piece if stream else None
+    media = [*_media_parts("image", images), *_media_parts("video", videos), *_media_parts("audio", audio)]
+    if media or system:
+        messages = [*system_messages(system), _user_message(prompt, media)]
+        return generator.reply(messages, sampling, on_text).text
+    return generator.reply(prompt, sampling, on_text).text
 
 
 def chat(
-    model: Any,
+    model: PathLike | PreTrainedModel,
     *,
     system: str | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0.0,
     seed: int | None = None,
     top_p: float | None = None,
-    gates: float | dict[str, float] | None = None,
+    gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
 ) -> Messages:
     """Talk with the model on the terminal until input ends or says `/exit`. Returns the conversation."""
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
-    generator, options = _start(source, seed, max_new_tokens, temperature, top_p)
-    if not generator.tokenizer.chat_template:
-        note("This model has no chat template, so turns are written as plain `User:` and `Assistant:` lines.")
-    if kinds := sorted(modalities(generator.model.config)):
-        note(f"{', '.join(f'/{kind} FILE' for kind in kinds)} add media to your next message.")
-    note("/clear starts over. /exit or Ctrl-D leaves.")
-    messages = start = opening_turns(system)
-    media: list[dict[str, Any]] = []
+    sampling = Sampling(max_new_tokens, temperature=temperature, top_p=top_p)
+    _check_sampling(sampling)
+    generator = load_generator(source)
+    if seed is not None:  # once for the conversation, so that its replies do not all use the same random numbers
+        torch.manual_seed(seed % SEED_RANGE)
+    _print_help(generator)
+
+    messages = system_messages(system)
+    media: list[MediaPart] = []  # for the next message
     while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
-        except EOFError:
+        line = _read_line()
+        if line is None or line == "/exit":
             return messages
-        if line == "/exit":
-            return messages
-        command, _, file = line.partition(" ")
+        command, _, argument = line.partition(" ")
         if line == "/clear":
-            messages, media = start, []
-        elif command in ("/image", "/video", "/audio"):
-            media.append({"type": command[1:], "path": file.strip().strip("'\"")})
+            messages = system_messages(system)
+            media = []
+        elif command in MEDIA_COMMANDS:
+            path = argument.strip().strip("'\"")  # a terminal puts quotes around a file that is dragged into it
+            media.append({"type": MEDIA_COMMANDS[command], "path": path})
         elif line:
-            asked, media = [*messages, _asking(line, media)], []
+            question = _user_message(line, media)
+            media = []
             try:
-                reply = generator.reply(asked, _print, **options)
-                messages = [*asked, {"role": "assistant", "content": reply.text}]
-                print()
+                reply = generator.reply([*messages, question], sampling, _print_piece)
             except InputError as error:
                 note(f"{error} Use /clear to start over.")
+                continue
+            print()
+            messages += [question, {"role": "assistant", "content": reply.text}]
+
+
+def load_generator(source: Source) -> TextGenerator:
+    """Load the model, ready to answer."""
+    tokenizer = source.tokenizer()  # first, since it fails sooner than the weights load
+    return TextGenerator(load_model(source), tokenizer, cache(lambda: media_processor(source)))
+
+
+def system_messages(system: str | None) -> Messages:
+    """The messages with which a conversation begins: the system's, or none."""
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    """Refuse bad settings before the model is loaded."""
+    require_positive(max_new_tokens=sampling.max_new_tokens, temperature=sampling.temperature or None)
+    if sampling.top_p is not None and not (0 < sampling.top_p <= 1 and sampling.temperature):
+        raise InputError("top_p must be above 0 and at most 1, and needs a temperature above 0.")
+
+
+def _media_parts(kind: MediaKind, items: object) -> list[MediaPart]:
+    """A part for each of the `items`. Anything but a list or a tuple is one item, such as a path or an array."""
+    listed = items if isinstance(items, list | tuple) else [items]
+    return [cast(MediaPart, {"type": kind, kind: item}) for item in listed]
+
+
+def _user_message(text: str, media: list[MediaPart]) -> Message:
+    if not media:
+        return {"role": "user", "content": text}
+    return {"role": "user", "content": [*media, {"type": "text", "text": text}]}
+
+
+def _print_help(generator: TextGenerator) -> None:
+    if not generator.tokenizer.chat_template:
+        note("This model has no chat template, so turns are written as plain `User:` and `Assistant:` lines.")
+    media_commands = [f"/{kind} FILE" for kind in sorted(modalities(generator.model.config))]
+    if media_commands:
+        note(f"{', '.join(media_commands)} add media to your next message.")
+    note("/clear starts over. /exit or Ctrl-D leaves.")
+
+
+def _read_line() -> str | None:
+    """The user's next line, or None at the end of the input."""
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+
+
+def _print_piece(text: str) -> None:
+    print(text, end="", flush=True)

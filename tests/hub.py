@@ -79,8 +79,9 @@ def serving(root):
                     if (repo / x).exists()
                 ]
                 return self.reply(200, {}, json.dumps(entries).encode())
-            if "license: made-up" in sent and self.path == "/api/validate-yaml":
-                return self.reply(400, {}, json.dumps({"errors": [{"message": "license is unknown"}]}).encode())
+            if self.path == "/api/validate-yaml":  # `ModelCard.validate` sends no token
+                errors = [{"message": "license is unknown"}] if "license: made-up" in sent else []
+                return self.reply(400 if errors else 200, {}, json.dumps({"errors": errors}).encode())
             if "/commit/" in self.path and (flaky := root / ".flaky").exists():
                 return flaky.unlink() or self.reply(503, {}, b"{}")
             lines = [json.loads(x) for x in sent.splitlines()]

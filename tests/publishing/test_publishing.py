@@ -196,7 +196,7 @@ except oblivion.InputError as error: print(error)
 
 def test_beside_an_old_transformers_the_handler_runs_the_model_in_a_process_of_its_own(folder):
     oblivion.card(folder, max_new_tokens=1)
-    handler = handler_in(folder, __version__="4.51.3", _own_python=lambda path: sys.executable)
+    handler = handler_in(folder, __version__="4.51.3", _create_environment=lambda path: sys.executable)
     with handler.respond.process:
         with pytest.raises(ValueError, match="is empty"):
             handler({"inputs": ""})
@@ -205,7 +205,7 @@ def test_beside_an_old_transformers_the_handler_runs_the_model_in_a_process_of_i
 
 
 def test_a_space_refuses_weights_that_it_cannot_hold(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("oblivion.publishing.app.SPACE_BYTES", 1000)
+    monkeypatch.setattr("oblivion.publishing.app.MAX_SPACE_WEIGHT_BYTES", 1000)
     with pytest.raises(InputError, match="by its Hub id"):
         oblivion.app(folder, space=tmp_path / "space")
 

@@ -9,7 +9,8 @@ import torch
 from transformers import GenerationConfig
 
 from oblivion.serving.engine import Engine
-from oblivion.serving.job import Job, Sampling
+from oblivion.serving.job import Job
+from oblivion.serving.sampling import Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NEW, WARM = 20, {"do_sample": True, "temperature": 1.5, "top_k": 0}
@@ -17,7 +18,7 @@ NEW, WARM = 20, {"do_sample": True, "temperature": 1.5, "top_k": 0}
 
 def run(engine, asks):
     async def events(prompt, sampling):
-        with engine.running(job := Job(prompt, {}, sampling)):
+        with engine.running(job := Job(prompt, sampling)):
             said = [await job.events.get()]
             while isinstance(said[-1], tuple):
                 said.append(await job.events.get())
@@ -37,13 +38,16 @@ def plainly(model, prompt, sampling):
         for id, bias in sampling.logit_bias.items():
             logits[id] += bias
         chances = (logits / 1.5).softmax(-1)
-        made.append(int(chances.multinomial(1, generator=generator) if sampling.settings else logits.argmax()))
+        made.append(int(chances.multinomial(1, generator=generator) if sampling.do_sample else logits.argmax()))
     return made
 
 
 def test_each_job_has_its_own_random_numbers_and_stops_at_its_own_end():
     model, ids = tiny.voting().to(DEVICE), tiny.ids(1, 30)[0].tolist()
-    asks = [(ids[n:], Sampling(NEW, WARM if n % 3 else {}, n, {7: 3.0} if n % 2 else {})) for n in range(9)]
+    asks = [
+        (ids[n:], Sampling(NEW, seed=n, logit_bias={7: 3.0} if n % 2 else {}, **(WARM if n % 3 else {})))
+        for n in range(9)
+    ]
     whole = [plainly(model, *ask) for ask in asks]
     end = whole[1][12]
     want = [(x[: x.index(end) + 1], "stop") if end in x else (x, "length") for x in whole]
@@ -57,5 +61,5 @@ def test_probabilities_that_are_not_numbers_are_an_error(count):
     model = tiny.rnj1().to(DEVICE)
     model.model.norm.weight.data.fill_(torch.nan)
     with closing(Engine(model, GenerationConfig())) as engine:
-        for made, why in run(engine, [([1, 2], Sampling(NEW, WARM))] * count):
+        for made, why in run(engine, [([1, 2], Sampling(NEW, **WARM))] * count):
             assert (made, str(why)) == ([], "The model's probabilities are not numbers.")

@@ -18,10 +18,12 @@ import uvicorn
 
 from oblivion import base_batching
 from oblivion.serving.engine import Engine
-from oblivion.serving.generator import Prompter
-from oblivion.serving.job import Job, Sampling
-from oblivion.serving.serve import listening
-from oblivion.serving.server import Service, build
+from oblivion.serving.job import Job
+from oblivion.serving.prompts import PromptEncoder
+from oblivion.serving.sampling import Sampling
+from oblivion.serving.serve import open_listener
+from oblivion.serving.server import build_app
+from oblivion.serving.service import Service
 
 # The client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$:DeprecationWarning")
@@ -32,9 +34,9 @@ TOKENIZER = tiny.tokenizer()
 
 @contextmanager
 def serving(model, tokenizer=TOKENIZER, places=32, key=None, **defaults):
-    with closing(Engine(model, tf.GenerationConfig(**defaults))) as engine, listening("127.0.0.1", 0) as listener:
-        service = Service("org/tiny", engine, Prompter(model.config, tokenizer, None), places)
-        server = uvicorn.Server(uvicorn.Config(build(service, key), log_level="warning", lifespan="off"))
+    with closing(Engine(model, tf.GenerationConfig(**defaults))) as engine, open_listener("127.0.0.1", 0) as listener:
+        service = Service("org/tiny", engine, PromptEncoder(model.config, tokenizer, None), places)
+        server = uvicorn.Server(uvicorn.Config(build_app(service, key), log_level="warning", lifespan="off"))
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         service.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         service.client = openai.OpenAI(base_url=f"{service.address}/v1", api_key="key", max_retries=0, timeout=120)
@@ -77,7 +79,7 @@ def script(monkeypatch):
     def script(text):
         ids = TOKENIZER(text).input_ids
         monkeypatch.setattr(
-            Job, "draw", lambda job, _, *alike: torch.tensor([ids[len(x.ids) - x.prompt_length] for x in (job, *alike)])
+            Job, "sample", lambda job, _, alike=(): torch.tensor([ids[x.new_token_count] for x in (job, *alike)])
         )
         return len(ids)
 
@@ -104,16 +106,16 @@ def hold(served, monkeypatch):
     """Holds replies at their ninth token until so many are open."""
 
     def hold(count):
-        draw, came = Job.draw, threading.Event()
+        draw, came = Job.sample, threading.Event()
 
-        def held(job, logits, *alike):
+        def held(job, logits, alike=()):
             if len(served.engine.jobs) >= count:
                 came.set()
             elif any(len(x.ids) == x.prompt_length + 8 for x in (job, *alike)):
                 until(lambda: came.is_set() or len(served.engine.jobs) >= count)
-            return draw(job, logits, *alike)
+            return draw(job, logits, alike)
 
-        monkeypatch.setattr(Job, "draw", held)
+        monkeypatch.setattr(Job, "sample", held)
 
     return hold
 
@@ -162,13 +164,13 @@ def test_when_the_batch_fails_its_requests_go_on_in_turn(monkeypatch, capsys):
 
 def test_a_recurrent_model_says_why_its_requests_take_turns():
     with serving(model := tiny.flagship()) as served:
-        assert "recurrent" in served.engine.unbatched
+        assert "recurrent" in served.engine.why_unbatched
         assert [x.text for x in complete(served, ["a", "b"]).choices] == [text_of(greedy(model, x)) for x in "ab"]
 
 
 def test_a_full_queue_answers_429_and_clients_that_hang_up_free_their_places(monkeypatch):
-    draw = Job.draw
-    monkeypatch.setattr(Job, "draw", lambda *args: time.sleep(0.5) or draw(*args))
+    draw = Job.sample
+    monkeypatch.setattr(Job, "sample", lambda *args: time.sleep(0.5) or draw(*args))
     with serving(tiny.attention_only(), places=3) as served:
         options = {"max_tokens": 4000, "logit_bias": {str(TOKENIZER("a").input_ids[0]): 100}}
         streams = [complete(served, stream=True, **options) for _ in range(2)]
@@ -181,8 +183,8 @@ def test_a_full_queue_answers_429_and_clients_that_hang_up_free_their_places(mon
         for stream in streams:
             stream.close()
         scheduler = served.engine.manager.batch_processor.scheduler
-        until(lambda: not (served.taken or served.engine.jobs or scheduler.has_pending_requests()))
-        assert all(job.room > 10 for job in jobs)
+        until(lambda: not (served.open_replies or served.engine.jobs or scheduler.has_pending_requests()))
+        assert all(job.tokens_left > 10 for job in jobs)
         assert len(complete(served, n=3, max_tokens=1).choices) == 3
 
 
@@ -250,7 +252,7 @@ def test_a_reply_ends_before_its_stop_string(served, script, stream):
 
 
 def test_log_probabilities_are_the_models_and_echo_rates_the_prompt(served, monkeypatch):
-    monkeypatch.setattr("oblivion.serving.engine.RATED_AT_ONCE", 4)
+    monkeypatch.setattr("oblivion.serving.engine.LOGPROB_CHUNK_TOKENS", 4)
     ids = TOKENIZER(prompt := "Once upé").input_ids
     made = greedy(served.engine.model, prompt, count=3)
     logprobs = served.engine.model(torch.tensor([ids + made])).logits[0, :-1].log_softmax(-1)
@@ -365,7 +367,7 @@ def test_the_key_guards_all_but_health_and_every_error_has_openais_shape():
 
 def test_nothing_of_a_finished_job_is_kept(served):
     async def run():
-        jobs = [Job([50 + n] * 300, {}, Sampling(2)) for n in range(4)]
+        jobs = [Job([50 + n] * 300, Sampling(2)) for n in range(4)]
 
         async def follow(job):
             with served.engine.running(job):
@@ -378,7 +380,9 @@ def test_nothing_of_a_finished_job_is_kept(served):
     manager = served.engine.manager
     until(lambda: not manager.batch_processor.scheduler.has_pending_requests())
     assert not (
-        served.engine.jobs or served.engine.batched or manager.batch_processor.cache.layer_to_allocator[0].block_table
+        served.engine.jobs
+        or served.engine.batched_jobs
+        or manager.batch_processor.cache.layer_to_allocator[0].block_table
     )
 
 

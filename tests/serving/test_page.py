@@ -13,8 +13,9 @@ from processes import free_port, listening
 
 import oblivion
 from oblivion.checkpoints.source import Source
-from oblivion.serving.conversation import FAILED, Conversation
+from oblivion.serving.chat_session import FAILED, ChatSession
 from oblivion.serving.generator import TextGenerator
+from oblivion.serving.sampling import Sampling
 from oblivion.serving.shading import carriers, seam_effects
 from oblivion.serving.terminal import load_generator
 
@@ -25,7 +26,7 @@ expect.set_options(timeout=120_000)
 
 def test_a_seams_effect_is_the_change_in_each_tokens_log_probability():
     model, gates = tiny.attention_only(), {"llama": 0.5, "gemma": 1.0}
-    reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", max_new_tokens=4, gates=gates)
+    reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", Sampling(4, gates=gates))
 
     def score(at, **closed):
         return model(reply.ids[:, :at], gates=gates | closed).logits[0, -1].log_softmax(-1)[reply.ids[0, at]]
@@ -38,7 +39,7 @@ def test_a_seams_effect_is_the_change_in_each_tokens_log_probability():
 def test_the_hosts_part_of_a_token_is_what_is_left_of_its_own_probability():
     model = tiny.fusion(tiny.llama(), {"name": "v", "donor_config": tiny.llama()}, head={"scale": 1.0})
     model.seams["v"].vote.weigh.weight.zero_(), model.seams["v"].vote.weigh.bias.zero_()
-    reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", max_new_tokens=4)
+    reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", Sampling(4))
     mixed, alone = (model(reply.ids, gates=x).logits[0, 4:-1].softmax(-1)[range(4), reply.ids[0, 5:]] for x in (1, 0))
     parts = carriers(model, reply, {"v": 1.0})
     tiny.close(parts[""], (1 - 0.9 / 2) * alone / mixed)
@@ -46,10 +47,10 @@ def test_the_hosts_part_of_a_token_is_what_is_left_of_its_own_probability():
 
 
 def test_a_failure_is_told_in_plain_words_and_the_chat_goes_on(monkeypatch):
-    generator, talk = TextGenerator(tiny.rnj1(), tiny.tokenizer(), None), Conversation(["The model"], [])
+    generator, talk = TextGenerator(tiny.rnj1(), tiny.tokenizer(), None), ChatSession(["The model"], [])
     monkeypatch.setattr(generator, "reply", lambda *args, **options: 1 / 0)
     assert talk.ask(generator, "Hi", [], True)
-    list(talk.answer(generator, {}))
+    list(talk.answer(generator, Sampling(), {}))
     assert talk.status == FAILED and talk.ask(generator, "Again", [], True)
 
 
@@ -105,9 +106,9 @@ def test_each_side_answers_from_its_own_earlier_replies(visit, saved, tmp_path):
     assert first[0] != first[1]
     for side, options in enumerate([{"gates": 0.0}, {}]):
         talk = [{"role": "user", "content": [{"type": "image", "image": PICTURE}, {"type": "text", "text": typed}]}]
-        assert first[side] == generator.reply(talk, max_new_tokens=12, **options).text
+        assert first[side] == generator.reply(talk, Sampling(12, **options)).text
         talk += [{"role": "assistant", "content": first[side]}, {"role": "user", "content": "More"}]
-        assert second[side] == generator.reply(talk, max_new_tokens=12, **options).text
+        assert second[side] == generator.reply(talk, Sampling(12, **options)).text
     assert page.locator("#shades span").count() == 3 * 12  # the votes, and two seams that write
     assert page.locator("#bold").count() == 0 and page.locator(".said").first.inner_text() == typed
 

@@ -13,7 +13,9 @@ from processes import OBLIVION, blocks, free_port, listening
 
 import oblivion
 from oblivion.checkpoints.source import Source
-from oblivion.serving.generator import Reply
+from oblivion.serving.generator import ReplyStreamer
+from oblivion.serving.reply import StopFilter
+from oblivion.serving.sampling import Sampling
 from oblivion.serving.terminal import load_generator
 
 PICTURE = omni.picture_file(omni.pixels(56, 84))
@@ -44,7 +46,7 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
             return "".join(x.choices[0].delta.content or "" for x in ask(content, stream=True, **options))
 
         questions = [f"Is {n} a </s>?" for n in range(8)]
-        alone = [generator.reply(asking(x), max_new_tokens=8).text for x in questions]
+        alone = [generator.reply(asking(x), Sampling(8)).text for x in questions]
         assert len(set(alone)) > 1
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(lambda x: ask(x).choices[0].message.content, questions)) == alone
@@ -53,11 +55,11 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         assert streamed(questions[0]) == alone[0]
         capsys.readouterr()
         exec(blocks("serving.md", "python")[1].replace("8000", str(port)).replace('"model"', repr(name)))
-        assert capsys.readouterr().out == generator.reply(asking("Hello"), max_new_tokens=16).text
+        assert capsys.readouterr().out == generator.reply(asking("Hello"), Sampling(16)).text
         continued = client.post(
             "/completions", body={"model": folder.name, "prompt": "Once", "max_tokens": 8}, cast_to=object
         )
-        assert continued["choices"][0]["text"] == generator.reply("Once", max_new_tokens=8).text
+        assert continued["choices"][0]["text"] == generator.reply("Once", Sampling(8)).text
 
         def picture(url):
             return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
@@ -83,6 +85,16 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         assert seconds(40) < 20 * usual  # requests take turns, and that one would take 100 times as long
 
 
+def test_a_reply_streams_and_never_shows_its_stop_string():
+    tokenizer, shown = tiny.tokenizer(), []
+    reply = ReplyStreamer(tokenizer, StopFilter(["\n\nUser:"], strip_leading_spaces=True), shown.append)
+    for id in [1, *tokenizer(" One two\n\nthree\n\nUser:").input_ids]:
+        reply.put(torch.tensor([id]))
+    reply.end()
+    assert "".join(shown) == reply.text == "One two\n\nthree"
+    assert len(list(filter(None, shown))) > 2
+
+
 def test_a_reply_is_its_content_alone_if_the_tokenizer_says_how_to_parse_it():
     tokenizer, shown = tiny.tokenizer(), []
     thought = {"open": "to=self<|patch|>", "close": "<|turn|>", "content": "text"}
@@ -91,8 +103,8 @@ def test_a_reply_is_its_content_alone_if_the_tokenizer_says_how_to_parse_it():
         "start_anchor": "assistant\n",
         "fields": {"reasoning_content": thought, "content": content},
     }
-    reply = Reply(tokenizer, shown.append, [], strip=False)
-    reply.parse(torch.tensor(tokenizer("<|turn|>assistant\n").input_ids))
+    reply = ReplyStreamer(tokenizer, StopFilter([]), shown.append)
+    reply.keep_only_content(torch.tensor(tokenizer("<|turn|>assistant\n").input_ids))
     for id in [1, *tokenizer("to=self<|patch|>Let me see<|turn|>assistant to=user<|patch|>It is four</s>").input_ids]:
         reply.put(torch.tensor([id]))
     reply.end()
