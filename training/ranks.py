@@ -48,7 +48,7 @@ def take_fsdp_request() -> bool:
 @cache
 def _long_timeout_group() -> dist.ProcessGroup:
     """A group in which to wait for the first rank, which may write for hours. The default one gives up in minutes."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=1)))
 
 
 def broadcast(value: T) -> T:

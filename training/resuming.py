@@ -39,7 +39,7 @@ def resume_or_begin(plan: RunPlan, trained: dict[str, nn.Parameter]) -> Starting
 
     saved = read_json(run / RUN_FILE)
     version = saved.get("format_version")
-    if version not in range(1, RUN_FORMAT_VERSION + 1):
+    if not isinstance(version, int) or not 1 <= version <= RUN_FORMAT_VERSION:
         raise InputError(
             f"{run} has format_version {version}, and this Oblivion reads up to {RUN_FORMAT_VERSION}. Upgrade it."
         )
