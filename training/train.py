@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 
@@ -196,6 +197,7 @@ def _train(
 
 def _carry_out(plan: RunPlan, model: PreTrainedModel, judge: Judge, reset_names: set[str], out: Path) -> None:
     """Score, fit, score again and save. `reset_names` are tensors that differ from the source's without training."""
+    # Listed before any forward pass. After one, FSDP may show temporary whole copies in place of the shards that train.
     trained = trained_parameters(model)
     with ranks.on_first_rank(lambda: lock_folder(plan.folder)):
         start = StartingPoint()
@@ -207,7 +209,7 @@ def _carry_out(plan: RunPlan, model: PreTrainedModel, judge: Judge, reset_names:
 
         with cache_encoders(model, plan.folder / CACHE_FOLDER):
             loss_before = judge.loss(model, "Scoring before")
-            history = _fit(model, plan, start.checkpoint)
+            history = _fit(model, trained, plan, start.checkpoint)
             loss_after = judge.loss(model, "Scoring after")
 
         log = [{"step": 0, judge.log_key: loss_before}, *history, {"step": plan.steps, judge.log_key: loss_after}]
@@ -246,19 +248,21 @@ def _anchored_seams(source: Source, settings: Settings, parts: TrainedParts) -> 
     return [seam.name for seam in seams_of(source.config) if seam.gate and seam.writes]
 
 
-def _fit(model: PreTrainedModel, plan: RunPlan, checkpoint: Path | None) -> list[LogEntry]:
-    """Run the optimizer from `checkpoint`, or from the start, and return `Trainer`'s log."""
+def _fit(
+    model: PreTrainedModel, trained: dict[str, nn.Parameter], plan: RunPlan, checkpoint: Path | None
+) -> list[LogEntry]:
+    """Optimise `trained` from `checkpoint`, or from the start, and return `Trainer`'s log."""
     # These are made from the untrained model, before any checkpoint is loaded, so a resumed run gets the same.
     coordinates = _measure_coordinates(model, plan)
     objective = _choose_objective(model, plan)
-    tensors = _trained_tensors(model, plan, coordinates)
+    tensors = _trained_tensors(trained, plan, coordinates)
 
     block_cache: AbstractContextManager = nullcontext()
     if coordinates and not plan.settings.shard:  # a rank that skipped a sharded block would leave the others waiting
         rows = plan.schedule.leading_rows + objective.penalty_rows()
         block_cache = cache_first_block(model, rows, plan.folder / CACHE_FOLDER)
 
-    _announce(model, tensors, plan.steps)
+    _announce(trained, tensors.rates, plan.steps)
     with block_cache, progress("Training", plan.steps) as advance:
         trainer = LeanTrainer(model, plan, tensors, objective, StepCallback(plan.settings.save_minutes, advance))
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
@@ -288,11 +292,13 @@ def _measure_coordinates(model: PreTrainedModel, plan: RunPlan) -> dict[str, Coo
         return measure(model, batches, head_maps)
 
 
-def _trained_tensors(model: PreTrainedModel, plan: RunPlan, coordinates: dict[str, Coordinates]) -> TrainedTensors:
+def _trained_tensors(
+    trained: dict[str, nn.Parameter], plan: RunPlan, coordinates: dict[str, Coordinates]
+) -> TrainedTensors:
     """The model's parameters that train, and those of the whitened coordinates, each with its peak rate."""
     chosen_rate = plan.settings.learning_rate
-    hidden_size = model.config.get_text_config().hidden_size
-    parameters = trained_parameters(model)
+    hidden_size = plan.source.config.get_text_config().hidden_size
+    parameters = dict(trained)
     rates = {name: chosen_rate or default_rate(name, hidden_size, plan.parts.everything) for name in parameters}
 
     for seam_name, stitch_coordinates in coordinates.items():
@@ -304,9 +310,8 @@ def _trained_tensors(model: PreTrainedModel, plan: RunPlan, coordinates: dict[st
     return TrainedTensors(parameters, rates, list(coordinates.values()))
 
 
-def _announce(model: PreTrainedModel, tensors: TrainedTensors, steps: int) -> None:
-    parameters = trained_parameters(model)
-    count = sum(weight.numel() for weight in parameters.values())
-    distinct_rates = sorted({tensors.rates[name] for name in parameters})
-    rates = " and ".join(f"{rate:.2g}" for rate in distinct_rates)
-    note(f"Training {count:,} parameters for {steps:,} steps at a rate of {rates}.")
+def _announce(trained: dict[str, nn.Parameter], rates: dict[str, float], steps: int) -> None:
+    count = sum(weight.numel() for weight in trained.values())
+    distinct_rates = sorted({rates[name] for name in trained})
+    listed_rates = " and ".join(f"{rate:.2g}" for rate in distinct_rates)
+    note(f"Training {count:,} parameters for {steps:,} steps at a rate of {listed_rates}.")
