@@ -32,11 +32,11 @@ Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]  # rotates [tokens, heads,
 
 
 class NormModules(NamedTuple):
-    """The module's norms over each head, where it has them."""
+    """The module's norms over each head, where it has them. `can_decode_step` checks that they were replaced."""
 
-    query: nn.Module | None
-    key: nn.Module | None
-    value: nn.Module | None
+    query: FastRMSNorm | None
+    key: FastRMSNorm | None
+    value: FastRMSNorm | None
 
 
 class FastAttention(Replacement):

@@ -64,7 +64,7 @@ class Workspace:
 kept_workspaces: WeakKeyDictionary[nn.Module, Workspace] = WeakKeyDictionary()
 
 
-def _fingerprint(model: object, cache: Cache) -> Fingerprint | None:
+def _fingerprint(model: PreTrainedModel, cache: Cache) -> Fingerprint | None:
     if not isinstance(model, nn.Module):  # a draft layer's wrapper, which lasts for one call
         return None
     if any(type(layer) is LinearAttentionLayer for layer in cache.layers):  # the graph holds this cache's own states
@@ -264,7 +264,7 @@ class GraphDecoder:
 
 
 def _cache_suits_graphs(cache: Cache | None, drafts: bool) -> bool:
-    if type(cache) is not DynamicCache or cache.offloading:
+    if cache is None or type(cache) is not DynamicCache or cache.offloading:
         return False
     layer_classes = {type(layer) for layer in cache.layers}
     if drafts:  # a graph cannot roll a recurrent layer back when a draft is rejected

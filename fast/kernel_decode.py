@@ -102,7 +102,7 @@ def _product_kernel(
     squares = products
     for block in tl.static_range((WIDTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS):
         if block < EARLY_BLOCKS:
-            weights, up_weights = early_blocks[block]
+            weights, up_weights = early_blocks[block]  # type: ignore[var-annotated]
         else:
             weights, up_weights = _load_block(
                 matrix, up_matrix, block * BLOCK_COLUMNS, WIDTH, BLOCK_ROWS, BLOCK_COLUMNS
