@@ -17,7 +17,7 @@ from ..serving.requests import MAX_MEDIA_BYTES
 from ..serving.sampling import Gates
 from ..serving.serve import open_listener
 from ..serving.terminal import load_generator
-from ..utils.console import size
+from ..utils.console import format_bytes
 from ..utils.files import PathLike, link, new_folder, require_new
 from .card import requirements
 
@@ -80,8 +80,8 @@ def _write_space(source: Source, out: Path, gradio_version: str, options: dict[s
     """Write the Space's folder. Its app.py calls `app` with those of the `options` that are not None."""
     if source.folder and source.weight_bytes() > MAX_SPACE_WEIGHT_BYTES:
         raise InputError(
-            f"A Space holds 1 GB, and {source.credit} has {size(source.weight_bytes())}. Run `oblivion publish`, and "
-            "name the model by its Hub id."
+            f"A Space holds 1 GB, and {source.credit} has {format_bytes(source.weight_bytes())}. "
+            "Run `oblivion publish`, and name the model by its Hub id."
         )
     metadata = SpaceCardData(
         title=source.credit, sdk="gradio", sdk_version=gradio_version, python_version="3.11", app_file="app.py"

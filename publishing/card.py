@@ -28,12 +28,12 @@ from ..checkpoints.code import HANDLER, backup_name, export_code, other_code, re
 from ..checkpoints.source import Source
 from ..checkpoints.upgrade import model_folder
 from ..data.documents import Documents
+from ..evaluating.evaluation import compare, evaluate
 from ..fusing.extract import RECIPE
 from ..fusing.fuse import fuse
 from ..inspecting.inspection import inspect
 from ..serving.sampling import Sampling
 from ..serving.terminal import load_generator
-from ..training.evaluation import compare, evaluate
 from ..utils.console import note, progress
 from ..utils.files import PathLike, write_text
 from ..utils.models import modalities, seams_of

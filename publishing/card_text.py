@@ -6,7 +6,7 @@ A fusion is a host model joined by donor models, each through a seam. Host and d
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,9 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedConfig
 
+from ..evaluating.results import ModelResult, comparison, describe
 from ..fusing.recipe import recipe_of
 from ..inspecting.inspection import Inspection
-from ..training.evaluation import comparison, describe
 from ..utils.models import modalities, seams_of
 
 PICTURE = "stack.svg"
@@ -55,8 +55,8 @@ class Results:
     """What was measured for the card."""
 
     data_name: str
-    scores: dict[str, Any] = field(default_factory=dict)  # the result of `oblivion eval`, if there was data
-    models: list[dict[str, Any]] = field(default_factory=list)  # the figures of a fusion and of each parent
+    scores: Mapping[str, Any] = field(default_factory=dict)  # the result of `oblivion eval`, if there was data
+    models: list[ModelResult] = field(default_factory=list)  # the figures of a fusion and of each parent
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from html import escape
 
 from transformers import PreTrainedConfig
 
-from ..inspecting.inspection import Stage, stages
+from ..inspecting.diagram import Stage, stages
 from ..utils.console import svg
 
 # Sizes and positions are in pixels.

@@ -19,7 +19,7 @@ from huggingface_hub.utils import filter_repo_objects, httpx, validate_repo_id
 from ..base_errors import InputError, blaming, brief
 from ..checkpoints.code import BACKUP, HANDLER, other_code
 from ..checkpoints.source import Source
-from ..checkpoints.upgrade import model_folder, own_logits, upgrade
+from ..checkpoints.upgrade import logits_from_own_code, model_folder, upgrade
 from ..fusing.extract import RECIPE
 from ..fusing.recipe import read_recipe
 from ..utils.console import note
@@ -89,7 +89,7 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
 def _prepare_whole(folder: Path, repo_id: str) -> None:
     """Prove that the model loads and runs, and give it a card and a handler if it lacks either."""
     Source(folder).tokenizer()  # raises if the tokenizer is missing or broken
-    if not own_logits(folder).isfinite().all():
+    if not logits_from_own_code(folder).isfinite().all():
         raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
     if (folder / README).exists() and (folder / HANDLER).exists():
         return

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from ..base_chat import PLAIN_STOP, PLAIN_TEMPLATE, bos_ids, encode, encode_text, render_conversation
 from ..base_conversation import Conversation, Message, Messages
 from ..base_errors import InputError
-from ..utils.models import context_length, modalities, require_known, require_towers
+from ..utils.models import context_length, modalities, require_in_vocabulary, require_towers
 
 ModelInputs = dict[str, Tensor]  # `input_ids` and `attention_mask`, each [1, tokens], and the tensors of any media
 
@@ -23,7 +23,7 @@ ModelInputs = dict[str, Tensor]  # `input_ids` and `attention_mask`, each [1, to
 class ChatProcessor(Protocol):
     """A processor, as far as it is needed to encode a conversation with media."""
 
-    def apply_chat_template(self, messages: Messages, /, **options: Any) -> Mapping[str, Tensor]:
+    def apply_chat_template(self, messages: Messages, **options: Any) -> Mapping[str, Tensor]:
         """The tokens of the conversation, and the tensors of its media."""
 
 
@@ -96,7 +96,7 @@ class PromptEncoder:
 
     def _as_inputs(self, ids: list[int]) -> ModelInputs:
         """Check that the model can read these tokens and add at least one, and make a batch of one row."""
-        require_known(max(ids), self.config)
+        require_in_vocabulary(max(ids), self.config)
         if len(ids) >= self.context_length:
             raise InputError(
                 f"The prompt has {len(ids):,} tokens, and the model reads at most {self.context_length:,} in all."
