@@ -175,7 +175,10 @@ def _train(
     reset_names = reset_control(model, settings.seed) if settings.control else set()
     freeze_all_but(model, parts, settings)
     prepare_anchored_seams(model, source.config, _anchored_seams(source, settings, parts), documents.has_media)
-    trained_bytes = sum(weight.nbytes for weight in trained_parameters(model).values())
+    # These must be listed before any forward pass, and `arrange` makes one. After that, FSDP shows temporary whole
+    # copies in place of some of the shards that train.
+    trained = trained_parameters(model)
+    trained_bytes = sum(weight.nbytes for weight in trained.values())
     require_space(out, source.weight_bytes() + CHECKPOINT_COPIES * trained_bytes)
 
     schedule.arrange(model)
@@ -192,13 +195,18 @@ def _train(
         seq_len=seq_len,
         steps=steps,
     )
-    _carry_out(plan, model, judge, reset_names, out)
+    _carry_out(plan, model, trained, judge, reset_names, out)
 
 
-def _carry_out(plan: RunPlan, model: PreTrainedModel, judge: Judge, reset_names: set[str], out: Path) -> None:
+def _carry_out(
+    plan: RunPlan,
+    model: PreTrainedModel,
+    trained: dict[str, nn.Parameter],
+    judge: Judge,
+    reset_names: set[str],
+    out: Path,
+) -> None:
     """Score, fit, score again and save. `reset_names` are tensors that differ from the source's without training."""
-    # Listed before any forward pass. After one, FSDP may show temporary whole copies in place of the shards that train.
-    trained = trained_parameters(model)
     with ranks.on_first_rank(lambda: lock_folder(plan.folder)):
         start = StartingPoint()
         if ranks.rank() == 0:
