@@ -1,4 +1,4 @@
-"""Splice layers of donor LLMs into a host LLM, as an ordinary Transformers model.
+"""Fuse language models of different families into one ordinary Transformers model.
 
 Names load on first use, so that the command line starts without PyTorch.
 """

@@ -174,7 +174,3 @@ def _mask_special_tokens(tokenizer: PreTrainedTokenizerBase, conversation: Conve
         return value
 
     return replace(conversation, messages=mask(conversation.messages), tools=mask(conversation.tools))
-
-
-Rendered = RenderedChat  # RENAMED
-opening = bos_ids  # RENAMED

@@ -86,6 +86,13 @@ class VersionedConfig(PreTrainedConfig):
         """Whether a config.json with these fields describes this architecture."""
         return fields.get("model_type") == cls.model_type
 
+    def optional_parts(self) -> list[str]:
+        """The names, as in base_parts.py, of the optional code that a checkpoint of this model carries.
+
+        A subclass adds what its own layers use. Each nested config is asked for its own.
+        """
+        return ["install_fast_paths", "list_fast_paths", "GraphDecoder", "batching_manager", "BatchGraphs"]
+
     def published_fields(self) -> dict[str, Any]:
         """The contents of config.json in the published form, for programs that do not run our code."""
         return self.to_diff_dict()
@@ -103,6 +110,3 @@ class NestedConfig(VersionedConfig):
         if hasattr(wrapped, name):
             return getattr(wrapped, name)
         return getattr(wrapped.get_text_config(), name)
-
-
-with_image_class = complete_auto_map  # RENAMED

@@ -61,6 +61,10 @@ class DecoderConfig(VersionedConfig):
         """What is applied to the output of `lm_head`, as arguments of `base_loss.cap_logits`."""
         return {"softcap": getattr(self, "final_logit_softcapping", None)}
 
+    def optional_parts(self) -> list[str]:
+        """Also the fast paths of attention, norms and MLPs."""
+        return [*super().optional_parts(), "prefer_backend", "FastAttention", "FastLayer", "REPLACEMENTS"]
+
     def attention_type(self, index: int) -> str:
         """The type of attention in a layer, such as "full_attention"."""
         return self.layer_types[index]

@@ -4,7 +4,7 @@ The command line prints an `InputError` as a plain message. Any other exception 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from huggingface_hub.errors import StrictDataclassError
@@ -24,6 +24,15 @@ def summarize_error(error: BaseException, max_length: int = 400) -> str:
     return text
 
 
+def summarize_names(names: Iterable[str], most: int = 5) -> str:
+    """List the first few of `names` for an error message."""
+    names = sorted(names)
+    listed = ", ".join(names[:most])
+    if len(names) <= most:
+        return listed
+    return f"{listed} and {len(names) - most} more"
+
+
 @contextmanager
 def as_input_error(subject: object) -> Iterator[None]:
     """Turn a library's complaint about a value into an `InputError` that names `subject`, such as a model or file."""
@@ -40,7 +49,3 @@ def require_positive(**arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} must be above 0, not {value}.")
-
-
-brief = summarize_error  # RENAMED
-blaming = as_input_error  # RENAMED

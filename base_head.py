@@ -54,7 +54,7 @@ class CausalLM(StrictPreTrainedModel, BaseGenerationMixin):
 
         Args:
             logits_to_keep: As in Transformers, but the loss always covers every label. By default all logits are
-                returned, unless a backward pass would have to keep more than `base_loss.LOGITS_PER_PIECE` of them.
+                returned, unless a backward pass would have to keep more than `base_loss.LOGITS_PER_CHUNK` of them.
         """
         plan = LossPlan(labels, logits_to_keep, self.config.get_text_config().vocab_size, kwargs)
         output_final_stream = kwargs.pop("output_final_stream", False)

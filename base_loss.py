@@ -1,11 +1,11 @@
 """The next-token loss of all our models.
 
 With a large vocabulary, the logits of a batch can take more memory than the rest of a training step. The loss is then
-computed in pieces: the head runs on a few tokens at a time, and runs on them again in the backward pass.
+computed in chunks: the head runs on a few tokens at a time, and runs on them again in the backward pass.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,19 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 IGNORED = -100  # the label of a token that is not learnt
-LOGITS_PER_PIECE = 2**27  # 512 MiB in fp32, or about 1,000 tokens of a 128k vocabulary
+LOGITS_PER_CHUNK = 2**27  # 512 MiB in fp32, or about 1,000 tokens of a 128k vocabulary
 ALL_LOGITS = 0  # the value of Transformers' `logits_to_keep` that keeps every position
 
-Head = Callable[[Tensor], Tensor]  # from final hidden states to logits
+
+class HeadInputs(Protocol):
+    """What a head turns into logits: a tensor of final hidden states, or a record of several that splits like one."""
+
+    def flatten(self, start_dim: int, end_dim: int, /) -> "HeadInputs": ...
+
+    def split(self, size: int, /) -> Sequence["HeadInputs"]: ...
+
+
+Head = Callable[[Any], Tensor]  # from some `HeadInputs` to logits
 
 
 def cap_logits(logits: Tensor, scale: float = 1.0, softcap: float | None = None) -> Tensor:
@@ -28,9 +37,9 @@ def cap_logits(logits: Tensor, scale: float = 1.0, softcap: float | None = None)
     return logits
 
 
-def tokens_per_piece(vocab_size: int) -> int:
+def tokens_per_chunk(vocab_size: int) -> int:
     """How many tokens' logits are held at once."""
-    return max(1, LOGITS_PER_PIECE // vocab_size)
+    return max(1, LOGITS_PER_CHUNK // vocab_size)
 
 
 def shift_left(labels: Tensor) -> Tensor:
@@ -52,24 +61,24 @@ def _divide_by_count(total: Tensor, targets: Tensor, count: Tensor | int | None)
     return total / torch.as_tensor(count, device=total.device).clamp_min(1)
 
 
-def loss_in_pieces(
-    head: Head, states: Tensor, targets: Tensor, vocab_size: int, count: Tensor | int | None = None
+def chunked_loss(
+    head: Head, states: HeadInputs, targets: Tensor, vocab_size: int, count: Tensor | int | None = None
 ) -> Tensor:
-    """The mean cross-entropy of `head(states)`, with only one piece of the logits in memory at a time.
+    """The mean cross-entropy of `head(states)`, with only one chunk of the logits in memory at a time.
 
     `head` is only ever called, so it may be adapted, quantised, sharded or offloaded. `count` replaces the number of
     targets when an optimizer step spans several batches.
     """
 
-    def piece_loss(piece_states: Tensor, piece_targets: Tensor) -> Tensor:
-        return _summed_cross_entropy(head(piece_states), piece_targets)
+    def chunk_loss(chunk_states: HeadInputs, chunk_targets: Tensor) -> Tensor:
+        return _summed_cross_entropy(head(chunk_states), chunk_targets)
 
-    piece_size = tokens_per_piece(vocab_size)
-    state_pieces = states.flatten(0, -2).split(piece_size)
-    target_pieces = targets.flatten().split(piece_size)
+    chunk_size = tokens_per_chunk(vocab_size)
+    state_chunks = states.flatten(0, -2).split(chunk_size)
+    target_chunks = targets.flatten().split(chunk_size)
     losses = [
-        checkpoint(piece_loss, piece_states, piece_targets, use_reentrant=False)
-        for piece_states, piece_targets in zip(state_pieces, target_pieces, strict=True)
+        checkpoint(chunk_loss, chunk_states, chunk_targets, use_reentrant=False)
+        for chunk_states, chunk_targets in zip(state_chunks, target_chunks, strict=True)
     ]
     return _divide_by_count(torch.stack(losses).sum(), targets, count)
 
@@ -83,7 +92,7 @@ class LossPlan:
         targets: The token that each position should predict, or None without labels.
         count: The number of targets in the whole optimizer step, if the caller gave it.
         logits_to_keep: What the caller asked for. By default that is `ALL_LOGITS`, but None, for no logits, if they
-            would exceed one piece and a backward pass may follow.
+            would exceed one chunk and a backward pass may follow.
     """
 
     def __init__(
@@ -96,22 +105,22 @@ class LossPlan:
             self.targets = shift_left(labels)
 
         self.logits_to_keep = logits_to_keep
-        if logits_to_keep is None and not self._needs_pieces():
+        if logits_to_keep is None and not self._needs_chunks():
             self.logits_to_keep = ALL_LOGITS
 
-    def _needs_pieces(self) -> bool:
+    def _needs_chunks(self) -> bool:
         if self.targets is None or not torch.is_grad_enabled():
             return False
-        return self.targets.numel() * self.vocab_size > LOGITS_PER_PIECE
+        return self.targets.numel() * self.vocab_size > LOGITS_PER_CHUNK
 
-    def loss(self, logits: Tensor | None, head: Head, states: Tensor) -> Tensor | None:
+    def loss(self, logits: Tensor | None, head: Head, states: HeadInputs) -> Tensor | None:
         """The loss over every target: from `logits` if they cover all positions, and otherwise from `head(states)`."""
         if self.targets is None:
             return None
         keeps_all = isinstance(self.logits_to_keep, int) and self.logits_to_keep == ALL_LOGITS
         if logits is not None and keeps_all:
             return _divide_by_count(_summed_cross_entropy(logits, self.targets), self.targets, self.count)
-        return loss_in_pieces(head, states, self.targets, self.vocab_size, self.count)
+        return chunked_loss(head, states, self.targets, self.vocab_size, self.count)
 
     def share(self, batch_loss: Tensor) -> Tensor:
         """Weight a mean over this batch, such as a router's loss, by the batch's share of the step's targets."""
@@ -120,7 +129,3 @@ class LossPlan:
         batch_count = (self.targets != IGNORED).sum()
         fraction = _divide_by_count(batch_count, self.targets, self.count)
         return batch_loss * fraction.to(batch_loss.device)
-
-
-PIECE = LOGITS_PER_PIECE  # RENAMED
-tokens_in_a_piece = tokens_per_piece  # RENAMED

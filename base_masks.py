@@ -367,6 +367,3 @@ class LazyMask:
             padded = output.new_zeros(rows * num_tokens, *output.shape[1:])
             output = padded.index_copy_(0, segments.queries, output)
         return output.reshape(rows, num_tokens, heads, -1)
-
-
-SHORT = MAX_DENSE_TOKENS  # RENAMED

@@ -187,6 +187,3 @@ class StrictPreTrainedModel(StrictLoading):
         super().activation_checkpointing_enable(options, *args, **kwargs)
         if not options["use_reentrant"]:  # only the reentrant kind needs the embeddings to require a gradient
             self.disable_input_require_grads()
-
-
-zero_from = zero_depending_on  # RENAMED

@@ -1,67 +1,85 @@
-"""Every private method of Transformers that our models override, each with its reason, and what we read of its caches.
+"""Every private method of Transformers that our models override, each with its reason, and what we know of its caches.
 
-tests/base/test_private.py fails when one of them moves upstream.
+They stand in one file because a new release of Transformers may move any of them, and tests/base/test_private.py then
+fails. "Stock" means Transformers' own code.
 """
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.cache_utils import CacheLayerMixin, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
+from transformers import Cache, ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DummyLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionCacheLayerMixin,
+)
 from transformers.distributed import DistributedConfig
 from transformers.generation.candidate_generator import CandidateGenerator
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching.utils import WorkloadHints
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from .base_batching import batching_manager
-from .base_sharding import fit_plan_to_heads, precise_maps
+from .base_errors import summarize_names
+from .base_parts import find
+from .base_sharding import fit_plan_to_heads, unquantized_linears
+
+CacheLayer: TypeAlias = CacheLayerMixin | LinearAttentionCacheLayerMixin | DummyLayer
 
 # In Transformers 5.24, recurrent state cannot be rolled back at all.
 RECURRENT_ROLLBACK = hasattr(Cache, "get_recurrent_states_to_keep")
 
 
 def allow_rollback(cache: Cache, tokens: int) -> None:
-    """Let `cache.crop` undo up to so many of the tokens that follow."""
-    cache.activate_past_recording(**({"recurrent_states_to_keep": tokens} if RECURRENT_ROLLBACK else {}))
+    """Let `cache.crop` undo up to so many of the tokens that follow, in windowed and recurrent layers too."""
+    if RECURRENT_ROLLBACK:
+        cache.activate_past_recording(recurrent_states_to_keep=tokens)
+    else:
+        cache.activate_past_recording()
 
 
 def has_recurrent_state(cache: Cache) -> bool:
-    """Whether any layer that this cache serves carries state from token to token."""
+    """Whether any layer that this cache serves carries state from token to token, in place of keys and values."""
     return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)
 
 
-def release_prompt(layer: CacheLayerMixin, tokens: int) -> None:
-    """Stock's windowed cache keeps a view of its last keys, which holds a whole long prompt in memory."""
-    windowed = isinstance(layer, DynamicSlidingWindowLayer) and tokens > layer.sliding_window and not layer.record_past
-    if windowed and layer.keys._base is not None:
-        layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+def release_prompt(layer: CacheLayer, new_tokens: int) -> None:
+    """After a long prompt, a stock windowed layer holds a view into all of its keys. Copy the window to free them."""
+    if not isinstance(layer, DynamicSlidingWindowLayer) or layer.record_past:
+        return
+    if new_tokens > layer.sliding_window and layer.keys._base is not None:
+        layer.keys = layer.keys.clone()
+        layer.values = layer.values.clone()
 
 
-def name_some(names: Iterable[str], most: int = 5) -> str:
-    """List the first few of `names` for an error message."""
-    names = sorted(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def _without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}
 
 
 class StrictLoading(PreTrainedModel):
     """The hooks of `from_pretrained`."""
 
     def _get_dtype_plan(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Stitches and routers are in `_keep_in_fp32_modules` only so that quantisers spare them."""
-        precise, plan = precise_maps(self), super()._get_dtype_plan(dtype)
-        return {name: x for name, x in plan.items() if not any(f".{path}".endswith(f".{name}") for path in precise)}
+        """Load small, sensitive linear maps, such as routers, in the model's dtype.
+
+        They are in `_keep_in_fp32_modules` only so that quantisers leave them alone, and stock would also widen them.
+        """
+        plan = super()._get_dtype_plan(dtype)
+        paths = [f".{path}" for path in unquantized_linears(self)]
+        listed_for_quantisers = [name for name in plan if any(path.endswith(f".{name}") for path in paths)]
+        return _without(plan, *listed_for_quantisers)
 
     def _resolve_parallel_plans(self, distributed_config: DistributedConfig) -> tuple[dict[str, str], ...]:
-        """Stock takes one number of heads for the whole model, and ours differ by layer and by parent."""
-        tensor_plan, *others = super()._resolve_parallel_plans(distributed_config)
-        return fit_plan_to_heads(self, tensor_plan, distributed_config.tp_size), *others
+        """Stock assumes one number of attention heads for the whole model, and ours differ from layer to layer."""
+        tensor_plan, *other_plans = super()._resolve_parallel_plans(distributed_config)
+        return fit_plan_to_heads(self, tensor_plan, distributed_config.tp_size), *other_plans
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        """Stock looks for experts only in the file that defines the model."""
+        """Stock looks for experts only in the file that defines the model, and ours may hold other models."""
         return True
 
     @staticmethod
@@ -71,130 +89,180 @@ class StrictLoading(PreTrainedModel):
         """Stock leaves a missing tensor random, and says nothing of experts that a quantiser passed over."""
         source = load_config.pretrained_model_name_or_path
         if loading_info.mismatched_keys and not load_config.ignore_mismatched_sizes:
-            shapes = (f"{key} is {list(got)}, not {list(want)}" for key, got, want in loading_info.mismatched_keys)
-            raise ValueError(f"{source} has tensors of the wrong shape: {name_some(shapes)}.")
+            shapes = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in loading_info.mismatched_keys]
+            raise ValueError(f"{source} has tensors of the wrong shape: {summarize_names(shapes)}.")
         loading_info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
-        if missing := loading_info.missing_keys:
-            raise ValueError(f"{source} lacks tensors that its config calls for: {name_some(missing)}.")
-        stacked = [x for name, x in model.named_parameters() if ".experts." in name and x.ndim == 3]
-        left = sum(x.nbytes for x in stacked if type(x) is nn.Parameter and x.element_size() > 1)
-        if left and load_config.hf_quantizer is not None:
-            problem = "This quantiser takes only linear modules, so the routed experts stay unquantised"
-            warnings.warn(f"{problem}: {left / 1e9:,.1f} GB.", stacklevel=2)
+        if loading_info.missing_keys:
+            raise ValueError(
+                f"{source} lacks tensors that its config calls for: {summarize_names(loading_info.missing_keys)}."
+            )
+        if load_config.hf_quantizer is not None:
+            _warn_of_unquantised_experts(model)
         return loading_info
 
 
-class BaseGenerationMixin(GenerationMixin):
-    """The hooks of `generate`. A model changes `step_inputs` and `drafter`."""
+def _warn_of_unquantised_experts(model: PreTrainedModel) -> None:
+    unquantised_bytes = 0
+    for name, weight in model.named_parameters():
+        is_stack_of_experts = ".experts." in name and weight.ndim == 3
+        is_quantised = type(weight) is not nn.Parameter or weight.element_size() == 1
+        if is_stack_of_experts and not is_quantised:
+            unquantised_bytes += weight.nbytes
+    if unquantised_bytes:
+        warnings.warn(
+            "This quantiser takes only linear modules, so the routed experts stay unquantised: "
+            f"{unquantised_bytes / 1e9:,.1f} GB.",
+            stacklevel=3,
+        )
 
+
+class BaseGenerationMixin(GenerationMixin):
+    """The hooks of `generate`, for all of our models. A model may override `step_inputs` and `drafter`."""
+
+    # As the model is built, fast/install.py sets this attribute to the class that replays steps as CUDA graphs.
     fast_parts = {"graph_decoder": "GraphDecoder"}
     graph_decoder: Any = None
 
+    def step_inputs(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        """The arguments of `forward` for one step. By default, stock's."""
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+    def drafter(self, **kwargs: Any) -> CandidateGenerator | None:
+        """What drafts tokens for `generate(use_mtp=True)`. None stands for stock's own class."""
+        return None
+
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
-        """Leave the mask in 2D for a static cache too. Each stack builds its own."""
+        """Leave the mask in 2D for a static cache too. Each stack of layers builds its own."""
         return attention_mask
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, already_cached: int = 0, **kwargs: Any
     ) -> dict[str, Any]:
-        """The inputs for one step."""
+        """The inputs for one step. `_assisted_decoding` passes how much of the prompt is `already_cached`."""
         if already_cached and kwargs.get("is_first_iteration"):
             prompt = input_ids if inputs_embeds is None else inputs_embeds
             kwargs["next_sequence_length"] = prompt.shape[1] - already_cached
         return self.step_inputs(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
     def init_continuous_batching(
-        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
-    ) -> Any:
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        workload_hints: WorkloadHints | None = None,
+    ) -> ContinuousBatchingManager:
         """The manager behind `generate_batch`. A model with recurrent layers is refused."""
-        kept = getattr(self, "_cached_continuous_batching_manager", None)
-        return kept or batching_manager(self, generation_config, continuous_batching_config, workload_hints)
-
-    def step_inputs(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        """By default, Transformers' own."""
-        return super().prepare_inputs_for_generation(input_ids, **kwargs)
-
-    def drafter(self, **kwargs: Any) -> CandidateGenerator | None:
-        """What drafts for `use_mtp`, if not Transformers' own class."""
+        persistent_manager = getattr(self, "_cached_continuous_batching_manager", None)
+        if persistent_manager is not None:
+            return persistent_manager
+        batching_manager = find("batching_manager")
+        if batching_manager is None:
+            raise ValueError(
+                "This copy of the code has no continuous batching. `oblivion upgrade` adds it to a saved folder."
+            )
+        return batching_manager(self, generation_config, continuous_batching_config, workload_hints)
 
     def _sample(self, input_ids: Tensor, *args: Any, generation_config: GenerationConfig, **kwargs: Any) -> Any:
-        """Stock can compile its steps, but cannot replay them as a graph."""
+        """Stock can compile its steps, but cannot replay them as a graph. Its loop then runs on our decoder."""
         if self.graph_decoder is None or not self.graph_decoder.applies(self, generation_config, input_ids, kwargs):
             return super()._sample(input_ids, *args, generation_config=generation_config, **kwargs)
-        decoder = self.graph_decoder(self, kwargs["cache"], generation_config.max_length - input_ids.shape[1])
+        new_tokens = generation_config.max_length - input_ids.shape[1]
+        decoder = self.graph_decoder(self, kwargs["cache"], new_tokens)
         with decoder:
             return GenerationMixin._sample(decoder, input_ids, *args, generation_config=generation_config, **kwargs)
 
     def _assisted_decoding(self, input_ids: Tensor, **kwargs: Any) -> Any:
         """Stock would feed a second turn's whole conversation to a cache that holds the first, and has no graphs."""
-        past = 0 if kwargs.get("cache") is None else int(kwargs["cache"].get_seq_length())
-        kwargs |= {"already_cached": past} if past else {}
+        cache = kwargs.get("cache")
+        cached_tokens = 0 if cache is None else int(cache.get_seq_length())
+        if cached_tokens:
+            kwargs["already_cached"] = cached_tokens
         config = kwargs["generation_config"]
         if self.graph_decoder is None or not self.graph_decoder.applies(self, config, input_ids, kwargs, drafts=True):
             return super()._assisted_decoding(input_ids, **kwargs)
-        with (decoder := self.graph_decoder(self, kwargs["cache"], config.max_length - input_ids.shape[1])):
+        decoder = self.graph_decoder(self, cache, config.max_length - input_ids.shape[1])
+        with decoder:
             return decoder.decode_with_drafts(input_ids, **kwargs)
 
     def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **kwargs: Any) -> CandidateGenerator:
-        """Stock knows only its own draft layers, and would hand our arguments on to an assistant."""
-        theirs = {key: value for key, value in model_kwargs.items() if key not in ("already_cached", "gates")}
-        if kwargs["generation_config"].use_mtp and (drafter := self.drafter(model_kwargs=theirs, **kwargs)):
-            return drafter
-        return super()._get_candidate_generator(model_kwargs=theirs, **kwargs)
+        """Stock knows only its own kind of draft layers, and would hand our arguments on to an assistant model."""
+        stock_kwargs = _without(model_kwargs, "already_cached", "gates")
+        if kwargs["generation_config"].use_mtp:
+            drafter = self.drafter(model_kwargs=stock_kwargs, **kwargs)
+            if drafter is not None:
+                return drafter
+        return super()._get_candidate_generator(model_kwargs=stock_kwargs, **kwargs)
 
     def _get_static_cache_init_shape(self) -> None:
-        """Layers size their caches on first use, since one config may not tell all their shapes."""
+        """Let each layer size its static cache on first use, since one config may not tell all their shapes."""
+        return None
 
 
 class MediaGenerationMixin(BaseGenerationMixin):
-    """For a model with towers of ours, which has `encode_prompt` and `repeat_media`."""
+    """For a model with our own vision and audio towers. It must define `encode_prompt` and `repeat_media`."""
 
-    def _maybe_prepare_encoder_kwargs_for_generation(self, ids: Tensor, model_kwargs: dict, *args: Any) -> dict:
-        """Stock runs its own kinds of tower ahead of the first step."""
-        return self.encode_prompt(model_kwargs.get("input_ids", ids), model_kwargs)
+    def _maybe_prepare_encoder_kwargs_for_generation(
+        self, input_ids: Tensor, model_kwargs: dict[str, Any], *args: Any
+    ) -> dict[str, Any]:
+        """Run the towers ahead of the first step. Stock does that only for its own kinds of tower."""
+        return self.encode_prompt(model_kwargs.get("input_ids", input_ids), model_kwargs)
 
-    def _expand_multimodal_outputs(self, input_ids: Tensor, encoded: dict, expand_size: int, **kwargs: Any) -> dict:
-        """Stock repeats whole items, and the markers of a video and its sound may alternate."""
+    def _expand_multimodal_outputs(
+        self, input_ids: Tensor, encoded: dict[str, Any], expand_size: int, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Repeat the media for beams. Stock repeats whole items, but a video's tokens and its sound's may alternate."""
         return self.repeat_media(input_ids, encoded, expand_size)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        """Stock processors add token types, and the markers say the same."""
-        super()._validate_model_kwargs({key: x for key, x in model_kwargs.items() if key != "mm_token_type_ids"})
+        """Accept the token types that stock processors add. The placeholder tokens already say the same."""
+        super()._validate_model_kwargs(_without(model_kwargs, "mm_token_type_ids"))
 
 
-def _repeat_rows(gates: Any, times: int) -> Any:
-    if isinstance(gates, dict):
-        return {name: _repeat_rows(gate, times) for name, gate in gates.items()}
-    return gates.repeat_interleave(times, dim=0) if isinstance(gates, Tensor) and gates.ndim else gates
+def _repeat_gate(gate: float | Tensor, times: int) -> float | Tensor:
+    if isinstance(gate, Tensor) and gate.ndim > 0:  # it has a value for each row
+        return gate.repeat_interleave(times, dim=0)
+    return gate
 
 
 class FusionGenerationMixin(BaseGenerationMixin):
-    """For a model with a `host` and `complete_cache`. Each step that depends on the host's family is the host's."""
+    """For a fusion, which wraps a `host` model, takes `gates` that scale its donors, and defines `complete_cache`.
+
+    Each step of `generate` that depends on the host's family is handed to the host.
+    """
 
     def step_inputs(self, input_ids: Tensor, gates: Any = None, **kwargs: Any) -> dict[str, Any]:
-        """For a static cache the host expands the mask to fit its own layers. Each stack must do that itself."""
-        inputs, mask = self.host.prepare_inputs_for_generation(input_ids, **kwargs), kwargs.get("attention_mask")
-        return inputs | {"attention_mask": None if mask is None else mask.to(input_ids.device), "gates": gates}
+        """The host's inputs, but with the mask in 2D: for a static cache the host expands it to fit its own layers."""
+        inputs = self.host.prepare_inputs_for_generation(input_ids, **kwargs)
+        mask = kwargs.get("attention_mask")
+        inputs["attention_mask"] = None if mask is None else mask.to(input_ids.device)
+        inputs["gates"] = gates
+        return inputs
 
     def drafter(self, **kwargs: Any) -> CandidateGenerator:
-        """The host's."""
+        """The draft layers are the host's."""
         return self.host._get_candidate_generator(**kwargs)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         """The host knows its own arguments, and not `gates`."""
         gates = model_kwargs.get("gates")
-        if any(getattr(gate, "ndim", 0) > 1 for gate in (gates.values() if isinstance(gates, dict) else [gates])):
+        values = gates.values() if isinstance(gates, dict) else [gates]
+        if any(isinstance(gate, Tensor) and gate.ndim > 1 for gate in values):
             raise ValueError("generate takes a gate per seam or per row. A gate per token works only in forward.")
-        self.host._validate_model_kwargs({key: value for key, value in model_kwargs.items() if key != "gates"})
+        self.host._validate_model_kwargs(_without(model_kwargs, "gates"))
 
-    def _expand_inputs_for_generation(self, expand_size: int = 1, gates: Any = None, **kwargs: Any) -> tuple:
-        """The host repeats its media for beams, and gates go with their rows."""
+    def _expand_inputs_for_generation(
+        self, expand_size: int = 1, gates: Any = None, **kwargs: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """For beams, the host repeats its media, and gates are repeated with their rows."""
         input_ids, model_kwargs = self.host._expand_inputs_for_generation(expand_size=expand_size, **kwargs)
-        return input_ids, model_kwargs | ({} if gates is None else {"gates": _repeat_rows(gates, expand_size)})
+        if isinstance(gates, dict):
+            model_kwargs["gates"] = {name: _repeat_gate(gate, expand_size) for name, gate in gates.items()}
+        elif gates is not None:
+            model_kwargs["gates"] = _repeat_gate(gates, expand_size)
+        return input_ids, model_kwargs
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Tensor:
-        """A host may have positions on three axes."""
+        """A host that sees may have positions on three axes."""
         return self.host._prepare_position_ids_for_generation(*args, **kwargs)
 
     def _maybe_prepare_encoder_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -206,18 +274,23 @@ class FusionGenerationMixin(BaseGenerationMixin):
         return self.host._update_model_kwargs_for_generation(*args, **kwargs)
 
     def _prepare_static_cache(self, *args: Any, **kwargs: Any) -> Cache:
-        """Stock builds the host's layers alone, and only here is the length known."""
-        return self.complete_cache(super()._prepare_static_cache(*args, **kwargs), self._previous_max_cache_length)
+        """Stock builds only the host's layers, and this is the one place where their length is known."""
+        cache = super()._prepare_static_cache(*args, **kwargs)
+        return self.complete_cache(cache, static_length=self._previous_max_cache_length)
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
-        """Stock builds the host's layers alone, and arms only those for rollback."""
-        fresh = model_kwargs.get("cache") is None
+        """Stock builds only the host's layers, and prepares only those for an assistant's rollback."""
+        caller_gave_cache = model_kwargs.get("cache") is not None
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
-        if (cache := model_kwargs.get("cache")) is not None:
+        cache = model_kwargs.get("cache")
+        if cache is None:
+            return
+        if caller_gave_cache:
             self.complete_cache(cache)
-            if fresh:  # nobody sees a private cache after this call, so closed blocks need not fill it
-                cache.is_private = not generation_config.return_dict_in_generate
-            if fresh and generation_config.is_assistant:
-                allow_rollback(cache, generation_config.num_assistant_tokens)
+            return
+        # The caller gets this cache only with `return_dict_in_generate`.
+        self.complete_cache(cache, is_private=not generation_config.return_dict_in_generate)
+        if generation_config.is_assistant:
+            allow_rollback(cache, generation_config.num_assistant_tokens)

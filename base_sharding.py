@@ -188,8 +188,3 @@ def unquantized_linears(model: nn.Module) -> set[str]:
             if isinstance(getattr(module, name, None), nn.Linear):
                 paths.add(f"{path}.{name}")
     return paths
-
-
-STITCHES = STITCH_NAMES  # RENAMED
-ROUTERS = ROUTER_NAMES  # RENAMED
-precise_maps = unquantized_linears  # RENAMED

@@ -88,6 +88,10 @@ class MuseSparkOmniConfig(NestedConfig):
         """Whether a config.json with these fields describes this architecture."""
         return fields.get("model_type") in (cls.model_type, PUBLISHED_MODEL_TYPE)
 
+    def optional_parts(self) -> list[str]:
+        """Also the kernels of the towers' windowed attention."""
+        return [*super().optional_parts(), "FastWindows"]
+
     def published_fields(self) -> dict[str, Any]:
         """The config.json for Transformers' own Muse Spark, or ours if that cannot express this model."""
         fields = self.to_diff_dict()

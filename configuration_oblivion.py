@@ -1,25 +1,27 @@
-"""The config of a fusion: a host, and the seams that splice donors into it."""
+"""The config of a fusion: one host model, and a seam for each donor model that is joined to it.
+
+The host supplies the tokenizer, the embeddings, any towers and the head. A donor is another language model. A seam
+holds some or all of a donor's layers (its block), and says what they read and where their output goes.
+"""
 
 import copy
 import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .base_config import NestedConfig, require
+from .base_config import NestedConfig
 from .base_families import build_config
 
 CONTROLS = ("no-donor", "random-donor")
-FOR_PEFT = ("hidden_size", "num_attention_heads")  # prompt tuning reads these from the top of `to_dict`
-WHOLE: Any = None  # a layer that is not named
-# Format 1 lacks these fields. A seam that leaves them so is saved without them.
-SINCE_FORMAT_2 = {"reads": "stream", "votes": False, "stitch_width": 0, "learned_gate": False}
-SINCE_FORMAT_2 |= {"head": None, "known_tokens": 0, "opening": None, "writes_after_media": True}
+BEFORE_FIRST_LAYER = -1  # as a value of `after_layer`
+# PEFT's prompt tuning reads these from the top level of `to_dict`. They are derived from the host, and never saved.
+FIELDS_FOR_PEFT = ("hidden_size", "num_attention_heads")
 
 
 class SeamKind(StrEnum):
@@ -30,47 +32,69 @@ class SeamKind(StrEnum):
     WRITER = "writer"  # the whole donor reads the tokens, and adds to the host's residual stream. It may also vote
 
 
+class HeadConfig(TypedDict, total=False):
+    """What a model does around its output projection. `oblivion fuse` measures this, so no family needs a table."""
+
+    scale: float  # multiplies the projection's output
+    softcap: float | None  # then squashes it into (-softcap, softcap)
+    bias: bool  # whether the projection has a bias. Only a donor's head states this
+    tied: bool  # whether the projection shares the token embeddings' weight. Only a donor's head states this
+
+
+class SharedKeys(NamedTuple):
+    """A donor layer that has no keys and values of its own, and the layer whose it reuses, if the donor has that."""
+
+    layer: int
+    source: int | None
+
+
 @dataclass(kw_only=True)
 class SeamConfig:
-    """A run of a donor's layers, and where it joins the host. Layers count from 0, and ranges are inclusive.
+    """One donor's block, and where it joins the host. Layers count from 0, and ranges include both ends.
 
-    A seam that names no layers is the whole donor. That reads the tokens, and unless it writes somewhere, it votes.
+    The fields that are given decide the `kind`: a range of layers makes a cut, and no range means the whole donor,
+    which votes unless `after_layer` makes it a writer.
 
     Args:
         name: The seam's key in `model.seams` and in `gates`.
         donor_config: The donor's whole text config. Slicing it would change the types of its layers.
         first_layer: The first donor layer of the block.
         last_layer: The last donor layer of the block.
-        after_layer: The host layer after which the seam writes: -1 for before the first, or None for nowhere.
-        reads: The host's "stream", or the "tokens" through the donor's own embeddings.
+        after_layer: The host layer after which the seam adds to the residual stream, or -1 for before the first.
+        reads: "stream" for the host's residual stream, or "tokens" for the token ids, through the donor's embeddings.
         votes: Whether the donor's own prediction is mixed into the host's.
-        stitch_width: The width of a hidden layer in the output stitch, or 0 for a linear one.
-        learned_gate: Whether the seam learns, for each token, how much to write.
-        writes_after_media: False keeps the seam closed at and after media. `oblivion train` on text alone sets that.
-        gate: How much of the seam's output is added, unless a call says otherwise.
-        max_relative_rms: The cap on the seam's output, relative to the host's stream.
-        bypass: Whether the output stitch reads the host's stream beside the block's output.
+        stitch_width: The width of a hidden layer in the output stitch, or 0 for a linear map. A stitch is a learnt
+            map between the host's width and the donor's.
+        learned_gate: Whether the seam learns, for each token, how much to add.
+        writes_after_media: False turns the seam off at and after media. `oblivion train` sets that if its data has
+            no media, so that the host's answers about pictures and sound do not change.
+        head: The head of a donor that votes.
+        known_tokens: How many of the host's tokens the tables of a whole donor cover.
+        opening: The BOS token of a whole donor that needs one where the host has none. The donor reads it in place of
+            a document's first token.
+        gate: Scales what the seam adds, or its vote, unless a call passes `gates`. At 0 the seam is off.
+        max_relative_rms: The cap on what the seam adds, relative to the RMS of the host's residual stream.
+        bypass: Whether the output stitch reads the host's residual stream beside the block's output.
         calibrated: Whether the input stitch was fitted to the donor. `oblivion train` then leaves it alone.
-        control: In a control, "no-donor" if the block is left out, or "random-donor" if its weights are random.
-        layer_outputs: The length of the tuple that a donor layer returns, or 0 for a bare tensor.
-        head: The `scale`, `softcap` and `bias` of a voting donor's head, and whether it is `tied`.
-        known_tokens: How many of the host's tokens a donor that reads them has tables for.
-        opening: The token that such a donor reads in place of a document's first, if it needs one that the host lacks.
+        control: Marks a baseline that shows what the donor adds: "no-donor" if the block is left out, or
+            "random-donor" if its weights are random.
+        layer_outputs: The length of the tuple that a donor layer returns, or 0 if it returns a bare tensor.
         donor: Where the donor came from. Loading never reads it.
         revision: The donor's commit, if it came from the Hub.
     """
 
     name: str
     donor_config: PreTrainedConfig
-    first_layer: int = WHOLE
-    last_layer: int = WHOLE
+    # None stands for the whole donor, and `__post_init__` replaces it with the donor's first and last layers.
+    first_layer: int = None  # type: ignore[assignment]
+    last_layer: int = None  # type: ignore[assignment]
     after_layer: int | None = None
     reads: str | None = None
     votes: bool | None = None
     stitch_width: int = 0
     learned_gate: bool = False
     writes_after_media: bool = True
-    head: dict[str, Any] | None = None
+    head: HeadConfig | None = None
     known_tokens: int = 0
     opening: int | None = None
     gate: float = 1.0
@@ -83,100 +107,120 @@ class SeamConfig:
     revision: str | None = None
 
     def __post_init__(self) -> None:
-        self.donor_config = copy.deepcopy(build_config(self.donor_config).get_text_config(decoder=True))
-        whole = self.first_layer is None and self.last_layer is None
-        if whole:
-            self.first_layer, self.last_layer = 0, self.donor_config.num_hidden_layers - 1
-        self.reads = self.reads or ("tokens" if whole else "stream")
-        self.votes = self.after_layer is None and whole if self.votes is None else self.votes
-        if problem := self._problem() or self._problem_with_its_ends() or self._problem_standing_alone():
-            raise ValueError(f"Seam {self.name!r}: {problem}.")
-
-    @property
-    def layers(self) -> range:
-        """The donor's numbers for the layers of the block."""
-        return range(0) if self.control == "no-donor" else range(self.first_layer, self.last_layer + 1)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The seam as it stands in config.json."""
-        fields = {name: x for name, x in vars(self).items() if (name, x) not in SINCE_FORMAT_2.items()}
-        return fields | {"donor_config": self.donor_config.to_dict()} | ({"votes": self.votes} if self.is_whole else {})
+        text_config = build_config(self.donor_config).get_text_config(decoder=True)
+        self.donor_config = copy.deepcopy(text_config)  # the original may belong to a live model
+        self._fill_in_defaults()
+        try:
+            self._check_values()
+            self._check_kind()
+            self._check_block_is_self_contained()
+        except ValueError as problem:
+            raise ValueError(f"Seam {self.name!r}: {problem}.") from None
 
     @property
     def kind(self) -> SeamKind:
         """Which kind of seam this is."""
         if self.reads == "stream":
             return SeamKind.CUT
-        return SeamKind.VOTE if self.after_layer is None else SeamKind.WRITER
+        if self.after_layer is None:
+            return SeamKind.VOTE
+        return SeamKind.WRITER
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the block is the donor's whole stack, from its embeddings to its final norm."""
+        return self.kind != SeamKind.CUT
 
     @property
     def writes(self) -> bool:
         """Whether the seam adds to the host's residual stream, as a cut and a writer do."""
-        return self.kind is not SeamKind.VOTE
+        return self.kind != SeamKind.VOTE
 
     @property
-    def watches_tokens(self) -> bool:
-        """Whether it needs the tokens themselves, and not only the host's stream."""
+    def needs_token_ids(self) -> bool:
+        """Whether the seam needs the token ids: a whole donor reads them, and a cut may look for media in them."""
         return self.is_whole or not self.writes_after_media
 
     @property
-    def is_whole(self) -> bool:
-        """Whether the block is all of the donor's stack, from its embeddings to its final norm."""
-        return self.reads == "tokens"
+    def layers(self) -> range:
+        """The donor's numbers for the layers of the block."""
+        if self.control == "no-donor":
+            return range(0)
+        return range(self.first_layer, self.last_layer + 1)
 
-    def _problem(self) -> str | None:
+    def to_dict(self) -> dict[str, Any]:
+        """The seam as it stands in config.json."""
+        return {**vars(self), "donor_config": self.donor_config.to_dict()}
+
+    def _fill_in_defaults(self) -> None:
+        names_no_layers = self.first_layer is None and self.last_layer is None
+        if names_no_layers:
+            self.first_layer = 0
+            self.last_layer = self.donor_config.num_hidden_layers - 1
+        if not self.reads:
+            self.reads = "tokens" if names_no_layers else "stream"
+        if self.votes is None:
+            self.votes = names_no_layers and self.after_layer is None
+
+    def _check_values(self) -> None:
         depth = self.donor_config.num_hidden_layers
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", self.name):
-            return "a name starts with a letter, and holds only letters, digits, '_' and '-'"
+            raise ValueError("a name starts with a letter, and holds only letters, digits, '_' and '-'")
         if hasattr(nn.ModuleDict(), self.name):
-            return "PyTorch uses that name for an attribute of modules, so choose another"
-        if None in (self.first_layer, self.last_layer):
-            return "give both first_layer and last_layer, or neither for the whole donor"
+            raise ValueError("PyTorch uses that name for an attribute of modules, so choose another")
+        if self.first_layer is None or self.last_layer is None:
+            raise ValueError("give both first_layer and last_layer, or neither for the whole donor")
         if self.first_layer > self.last_layer:
-            return f"first_layer {self.first_layer} comes after last_layer {self.last_layer}"
+            raise ValueError(f"first_layer {self.first_layer} comes after last_layer {self.last_layer}")
         if self.first_layer < 0 or self.last_layer >= depth:
-            return f"layers {self.first_layer}-{self.last_layer} are out of range: the donor has 0-{depth - 1}"
+            layers = f"{self.first_layer}-{self.last_layer}"
+            raise ValueError(f"layers {layers} are out of range: the donor has 0-{depth - 1}")
         if self.control not in (None, *CONTROLS):
-            return f"control must be one of {CONTROLS}, not {self.control!r}"
+            raise ValueError(f"control must be one of {CONTROLS}, not {self.control!r}")
         if not math.isfinite(self.gate):
-            return f"gate must be a finite number, not {self.gate}"
+            raise ValueError(f"gate must be a finite number, not {self.gate}")
         if not 0 < self.max_relative_rms < math.inf:
-            return f"max_relative_rms must be finite and above 0, not {self.max_relative_rms}"
-        return None
-
-    def _problem_with_its_ends(self) -> str | None:
+            raise ValueError(f"max_relative_rms must be finite and above 0, not {self.max_relative_rms}")
         if self.reads not in ("stream", "tokens"):
-            return f"reads must be stream or tokens, not {self.reads!r}"
-        if self.is_whole and (self.first_layer, self.last_layer + 1) != (0, self.donor_config.num_hidden_layers):
-            return "only a whole donor reads tokens, so leave out first_layer and last_layer"
-        if self.votes and not self.is_whole:
-            return "only a whole donor that reads tokens can vote"
+            raise ValueError(f"reads must be stream or tokens, not {self.reads!r}")
+        if self.stitch_width < 0:
+            raise ValueError(f"stitch_width must be 0 or more, not {self.stitch_width}")
+
+    def _check_kind(self) -> None:
+        """Refuse fields that do not belong together in any kind of seam."""
+        has_all_layers = self.first_layer == 0 and self.last_layer == self.donor_config.num_hidden_layers - 1
+        if self.is_whole and not has_all_layers:
+            raise ValueError("only a whole donor reads tokens, so leave out first_layer and last_layer")
+        if self.kind == SeamKind.CUT and self.votes:
+            raise ValueError("only a whole donor that reads tokens can vote")
         if self.after_layer is None and not self.votes:
-            return "it lacks after_layer, the host layer after which it writes"
-        if self.after_layer is None and (self.bypass or self.stitch_width or self.learned_gate):
-            return "bypass, stitch_width and learned_gate shape what a seam writes, so they need after_layer"
-        return f"stitch_width must be 0 or more, not {self.stitch_width}" if self.stitch_width < 0 else None
+            raise ValueError("it lacks after_layer, the host layer after which it writes")
+        if self.kind == SeamKind.VOTE and (self.bypass or self.stitch_width or self.learned_gate):
+            raise ValueError("bypass, stitch_width and learned_gate shape what a seam writes, so they need after_layer")
 
-    def _problem_standing_alone(self) -> str | None:
-        donor = self.donor_config
-        if getattr(donor, "hidden_size_per_layer_input", 0):
-            return "every layer of this donor reads embeddings of the donor's own tokens, so no range can stand alone"
-        modes = getattr(donor, "kv_sharing_modes", None) or [None] * donor.num_hidden_layers
-        stored_at = {donor.layer_types[i]: i for i, mode in enumerate(modes) if mode == "store"}
-        sources = {i: stored_at.get(donor.layer_types[i]) for i in self.layers if modes[i] == "reuse"}
-        if None in sources.values():
-            return "the donor's layers reuse the keys and values of another model"
-        needed = min((source for source in sources.values() if source is not None), default=self.first_layer)
-        if needed < self.first_layer:
-            return (
-                f"layers {min(sources)}-{self.last_layer} reuse keys and values from layer {needed}, outside the "
-                f"block. The nearest legal range is {needed}-{self.last_layer}"
+    def _check_block_is_self_contained(self) -> None:
+        """Refuse a block whose layers read anything but the residual stream and each other."""
+        if getattr(self.donor_config, "hidden_size_per_layer_input", 0):
+            raise ValueError(
+                "every layer of this donor reads embeddings of the donor's own tokens, so no range can stand alone"
             )
-        return None
+        sharing = [shared for shared in _shared_keys(self.donor_config) if shared.layer in self.layers]
+        sources = [shared.source for shared in sharing if shared.source is not None]
+        if len(sources) < len(sharing):
+            raise ValueError("the donor's layers reuse the keys and values of another model")
+        if sources and min(sources) < self.first_layer:
+            raise ValueError(
+                f"layers {sharing[0].layer}-{self.last_layer} reuse keys and values from layer {min(sources)}, outside "
+                f"the block. The nearest legal range is {min(sources)}-{self.last_layer}"
+            )
 
 
-def _needs_format_2(seam: SeamConfig) -> bool:
-    return seam.after_layer == -1 or any(getattr(seam, name) != usual for name, usual in SINCE_FORMAT_2.items())
+def _shared_keys(config: PreTrainedConfig) -> list[SharedKeys]:
+    """In families such as Gemma 4, a later layer may reuse the keys of the last layer of its type that stores any."""
+    modes = getattr(config, "kv_sharing_modes", None) or []
+    storing_layers = {config.layer_types[layer]: layer for layer, mode in enumerate(modes) if mode == "store"}
+    reusing_layers = [layer for layer, mode in enumerate(modes) if mode == "reuse"]
+    return [SharedKeys(layer, storing_layers.get(config.layer_types[layer])) for layer in reusing_layers]
 
 
 class OblivionConfig(NestedConfig):
@@ -185,18 +229,19 @@ class OblivionConfig(NestedConfig):
     Args:
         host_config: The host's whole config, towers included.
         seams: A `SeamConfig`, or a dict of its fields, for each seam.
-        head: The `scale` and `softcap` that the host applies to its output projection, as `fuse` measures them.
-            They let the loss work through the logits in pieces. With None it takes the host's whole logits.
+        head: The host's head. With it, the loss can make the logits a chunk at a time. With None, only the host's own
+            `forward` can make logits, and the loss holds all of them at once.
         host: Where the host came from. Loading never reads it.
         revision: The host's commit, if it came from the Hub.
     """
 
     model_type = "oblivion"
     inner = "host_config"
-    newest_format = 2
+    newest_format = 2  # format 1 lacks some of a seam's fields, whose defaults give what it meant
     has_no_defaults_at_init = True
     sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
 
+    # Transformers checks these annotations at run time, and each loaded folder has its own `SeamConfig`.
     host_config: Any = None
     seams: Any = ()
     head: dict[str, Any] | None = None
@@ -207,39 +252,61 @@ class OblivionConfig(NestedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.host_config is None:
             raise ValueError("OblivionConfig needs a host_config.")
-        self.host_config = copy.deepcopy(build_config(self.host_config))  # it may belong to a live model
-        require(self.host_config.model_type != self.model_type, "A fusion cannot be a host. Add seams to it.")
-        self.seams = [SeamConfig(**(seam if isinstance(seam, dict) else vars(seam))) for seam in self.seams]
-        names, depth = [seam.name for seam in self.seams], self.num_hidden_layers
+        self.host_config = copy.deepcopy(build_config(self.host_config))  # the original may belong to a live model
+        if self.host_config.model_type == self.model_type:
+            raise ValueError("A fusion cannot be a host. Add seams to it.")
+
+        self.seams = [_copy_seam(seam) for seam in self.seams]
+        self._check_seams()
+        for seam in self.seams:
+            if seam.is_whole and not seam.known_tokens:
+                seam.known_tokens = self.vocab_size
+
+        # PEFT looks on this config for a tied head, and unties it here, so the setting passes in both directions.
+        if getattr(self.host_config, "tie_word_embeddings", False):
+            self.host_config.tie_word_embeddings = kwargs.setdefault("tie_word_embeddings", True)
+        else:
+            kwargs["tie_word_embeddings"] = False
+        for name in FIELDS_FOR_PEFT:
+            kwargs.pop(name, None)
+        super().__post_init__(**kwargs)
+        self.format_version = self.newest_format
+
+    def _check_seams(self) -> None:
+        names = [seam.name for seam in self.seams]
+        depth = self.num_hidden_layers
         for seam in self.seams:
             if names.count(seam.name) > 1:
                 raise ValueError(f"Two seams are named {seam.name!r}.")
-            seam.known_tokens = seam.known_tokens or self.vocab_size * seam.is_whole
-            if not -1 <= (seam.after_layer or 0) < depth:
+            if seam.writes and not BEFORE_FIRST_LAYER <= seam.after_layer < depth:
                 raise ValueError(
                     f"Seam {seam.name!r}: after_layer {seam.after_layer} is out of range: the host has 0-{depth - 1}."
                 )
-        self.format_version = self._format()
-        # PEFT looks here for a tied head, and unties it here.
-        tied = getattr(self.host_config, "tie_word_embeddings", False)
-        kwargs["tie_word_embeddings"] = tied and kwargs.get("tie_word_embeddings", True)
-        if tied:
-            self.host_config.tie_word_embeddings = kwargs["tie_word_embeddings"]
-        super().__post_init__(**{name: x for name, x in kwargs.items() if name not in FOR_PEFT})
 
-    def _format(self) -> int:
-        return max(self.format_version, 1 + any(map(_needs_format_2, self.seams)))
+    @property
+    def has_votes(self) -> bool:
+        """Whether any donor's prediction is mixed into the host's."""
+        return any(seam.votes for seam in self.seams)
 
     @property
     def media_token_ids(self) -> list[int]:
-        """The host's markers for pictures, video and sound."""
-        ids = (getattr(self.host_config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        return [id for id in ids if id is not None]
+        """The host's placeholder tokens for pictures, video and sound."""
+        token_ids = [getattr(self.host_config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+        return [token_id for token_id in token_ids if token_id is not None]
 
     @property
     def tracks_media(self) -> bool:
-        """Whether a seam needs to know if media has come before a token. The cache then has a last layer for that."""
-        return bool(self.media_token_ids) and any(seam.votes or not seam.writes_after_media for seam in self.seams)
+        """Whether a seam acts differently on tokens that follow media, so that the cache must remember any media."""
+        if not self.media_token_ids:
+            return False
+        return any(seam.votes or not seam.writes_after_media for seam in self.seams)
+
+    def optional_parts(self) -> list[str]:
+        """With votes, also what lets TRL train through them."""
+        parts = super().optional_parts()
+        if self.has_votes:
+            parts.append("adapt_trl_forward")
+        return parts
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The host's text config, from which Transformers sizes caches and logits."""
@@ -247,19 +314,27 @@ class OblivionConfig(NestedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """The config as plain data."""
-        fields = super().to_dict() | {
-            "seams": [seam.to_dict() for seam in self.seams],
-            "format_version": self._format(),
-        }
-        fields |= {name: getattr(self.get_text_config().per_layer_config[0], name, None) for name in FOR_PEFT}
-        for parent in (fields["host_config"], *(seam["donor_config"] for seam in fields["seams"])):
+        fields = super().to_dict()
+        fields["seams"] = [seam.to_dict() for seam in self.seams]
+        first_layer_config = self.get_text_config().per_layer_config[0]
+        for name in FIELDS_FOR_PEFT:
+            fields[name] = getattr(first_layer_config, name, None)
+
+        # A parent's local path and the version that once saved it say nothing about the fusion.
+        donors = [seam["donor_config"] for seam in fields["seams"]]
+        for parent in (fields["host_config"], *donors):
             parent.pop("_name_or_path", None)
             parent.pop("transformers_version", None)
         return fields
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """What is saved."""
-        return {name: x for name, x in super().to_diff_dict().items() if name not in FOR_PEFT}
+        """What is saved as config.json."""
+        return {name: value for name, value in super().to_diff_dict().items() if name not in FIELDS_FOR_PEFT}
+
+
+def _copy_seam(seam: SeamConfig | dict[str, Any]) -> SeamConfig:
+    fields = seam if isinstance(seam, dict) else vars(seam)
+    return SeamConfig(**fields)
 
 
 OblivionConfig.register_for_auto_class()

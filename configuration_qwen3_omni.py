@@ -55,6 +55,10 @@ class Qwen3OmniConfig(NestedConfig):
         """Whether a config.json with these fields describes this architecture."""
         return fields.get("model_type") in (cls.model_type, "qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
+    def optional_parts(self) -> list[str]:
+        """Also the kernels of the towers' windowed attention."""
+        return [*super().optional_parts(), "FastWindows"]
+
     def published_fields(self) -> dict[str, Any]:
         """The config.json for Transformers' own thinker."""
         fields = self.to_diff_dict()

@@ -158,6 +158,10 @@ class Rnj1Config(DecoderConfig):
         """A layer's rotary settings."""
         return RotarySpec(self.rope_parameters[self.layer_types[index]], self.head_dim)
 
+    def optional_parts(self) -> list[str]:
+        """Also the kernels of chunked attention."""
+        return [*super().optional_parts(), "FastChunkedMask"]
+
     def published_fields(self) -> dict[str, Any]:
         """The config as Essential AI publishes it. With no chunked layer, Transformers' Gemma 3 can run the model."""
         rope_parameters = dict(self.rope_parameters)

@@ -230,6 +230,10 @@ class Step3p5Config(DecoderConfig):
         fields["layer_types"] = self.layer_types + fields.pop("mtp_layer_types")
         return fields
 
+    def optional_parts(self) -> list[str]:
+        """Also the kernels of the routed experts."""
+        return [*super().optional_parts(), "fast_experts", "fast_routing"]
+
     def published_fields(self) -> dict[str, Any]:
         """The config as StepFun publishes it."""
         fields = super().to_diff_dict()
@@ -448,8 +452,6 @@ class Step3p5Config(DecoderConfig):
         limits = [limit or 0 for limit in self._expand_per_layer(name, 0, drafts_inherit=False)]
         require(min(limits) >= 0, f"{name} must not be negative.")
         return limits
-
-    completed = fill_in_moe_layers  # RENAMED
 
 
 Step3p5Config.register_for_auto_class()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel, initialization
 
 from .base_families import build_language_model
-from .base_model import zero_from
+from .base_model import zero_depending_on
 from .configuration_attached import AttachedConfig
 from .omni_model import (
     BLANK_WEIGHTS,
@@ -181,7 +181,7 @@ class AttachedModel(OmniModel):
             encoded["audio"] = self._encode_clips(input_features, feature_attention_mask)
 
         # DDP waits for a gradient for every weight, even of an encoder that this rank did not need.
-        zero = zero_from(self._sometimes_idle())
+        zero = zero_depending_on(self._sometimes_idle())
         if isinstance(zero, Tensor):
             encoded[BLANK_WEIGHTS] = MediaFeatures(pooler_output=[zero[None]])
         return encoded

@@ -30,7 +30,7 @@ from transformers.utils import ModelOutput
 from .base_attention import document_starts
 from .base_decoder import Attention, DecoderForCausalLM, DecoderStack, Float32Module, MaskInputs
 from .base_head import CausalOutput
-from .base_loss import IGNORED, LossPlan, loss_in_pieces, shift_left
+from .base_loss import IGNORED, LossPlan, chunked_loss, shift_left
 from .base_model import OWN_EXPERTS_BACKEND, StrictPreTrainedModel, zero_depending_on
 from .base_private import allow_rollback
 from .configuration_step3p5 import Step3p5Config
@@ -243,7 +243,7 @@ class Step3p5DraftLayer(Step3p5DecoderLayer):
         head = self.transformer["shared_head"]
         if targets is None:
             return stream, head(stream[:, -1])
-        return stream, loss_in_pieces(head, stream, targets, self.self_attn.config.vocab_size, count)
+        return stream, chunked_loss(head, stream, targets, self.self_attn.config.vocab_size, count)
 
 
 class Step3p5PreTrainedModel(StrictPreTrainedModel):

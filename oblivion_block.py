@@ -1,7 +1,8 @@
-"""A block: a run of a donor's layers, left inside the donor's own stack so that it runs as it did there.
+"""A block: the layers that a fusion takes from a donor model, run inside the donor's own stack.
 
-The stack still builds the masks and rotary tables for each layer type, which is why no family needs an adapter.
-Everything else in it is hollowed out, and the kept layers keep their numbers.
+The stack is Transformers' model without a head, such as `LlamaModel`. It still builds the masks and rotary tables for
+each type of layer, which is why no family needs an adapter. When only some layers are taken, every other part of the
+stack is replaced by a stand-in with no weights. The kept layers keep their numbers, in memory and in saved files.
 """
 
 from collections.abc import Callable
@@ -15,50 +16,76 @@ from transformers.utils.output_capturing import _active_collector
 from .base_families import build_stack, find_layers
 from .configuration_oblivion import SeamConfig
 
+# A decoder layer returns the residual stream, either bare or as the first item of a tuple.
+LayerOutput = Tensor | tuple | list
+LayerInputs = tuple[tuple, dict[str, Any]]  # positional and keyword arguments, as a forward pre-hook returns them
 
-def stream_of(output: Any) -> Tensor:
+
+def stream_of(output: LayerOutput) -> Tensor:
     """The residual stream in what a layer returns."""
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def with_stream(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """What a layer returns, with its stream changed."""
-    return (change(output[0]), *output[1:]) if isinstance(output, tuple | list) else change(output)
+def with_stream(output: LayerOutput, change: Callable[[Tensor], Tensor]) -> LayerOutput:
+    """What a layer returns, with `change` applied to its residual stream."""
+    if isinstance(output, tuple | list):
+        return (change(output[0]), *output[1:])
+    return change(output)
+
+
+def with_input_stream(args: tuple, kwargs: dict[str, Any], stream: Tensor) -> LayerInputs:
+    """A layer's arguments, with `stream` in place of the residual stream that it was given."""
+    if args:
+        return (stream, *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": stream}
 
 
 class SkippedLayer(nn.Module):
-    """Stands in for a layer outside the block, with the plain attributes that the stack's loop may read."""
+    """Stands in for a layer outside the block, and passes the stream through.
+
+    Args:
+        layer: The layer that it replaces, on the meta device.
+        outputs: The length of the tuple that such a layer returns, or 0 if it returns a bare tensor.
+    """
 
     def __init__(self, layer: nn.Module, outputs: int) -> None:
         super().__init__()
-        vars(self).update({key: value for key, value in vars(layer).items() if not key.startswith("_")})
-        # A stack may set its layers' constants itself, as Falcon-H1 does. These parts stay on the meta device.
-        vars(self).update({name: x for name, x in layer.named_children() if x._non_persistent_buffers_set})
         self.outputs = outputs
+        # The stack's loop may read a layer's plain attributes, such as its type of attention.
+        for name, value in vars(layer).items():
+            if not name.startswith("_"):
+                setattr(self, name, value)
+        # A stack may also fill buffers within its layers, as Falcon-H1's does. Such a part stays reachable, but is
+        # not registered as a child, so that its weights are never allocated, loaded or saved.
+        for name, child in layer.named_children():
+            if child._non_persistent_buffers_set:
+                self.__dict__[name] = child
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (hidden_states, *[None] * (self.outputs - 1)) if self.outputs else hidden_states
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> LayerOutput:
+        if not self.outputs:
+            return hidden_states
+        return (hidden_states,) + (None,) * (self.outputs - 1)
 
 
 class SkippedEmbedding(nn.Module):
-    """Stands in for a table of token or position embeddings."""
+    """Stands in for a table of token or position embeddings, and adds nothing."""
 
     def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return torch.zeros((), device=ids.device)
 
 
 class SkippedModule(nn.Module):
-    """Stands in for any other weights outside the layers, such as the final norm."""
+    """Stands in for any other weights outside the layers, such as the final norm, and changes nothing."""
 
-    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return x
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden_states
 
 
 class BlockStream:
-    """Carries one call's stream into the first layer of a block and out of the last.
+    """Carries one call's residual stream into the first layer of a block, and out of the last.
 
-    It travels as a keyword argument, so the hooks hold no state and threads can share a model. It is not a
-    dataclass, because FSDP copies those.
+    It travels through the stack as a keyword argument, so the hooks hold no state and threads can share a model. It is
+    not a dataclass, because FSDP copies those.
     """
 
     def __init__(self, stream: Tensor) -> None:
@@ -66,23 +93,26 @@ class BlockStream:
         self.finished = False
 
 
-def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    # A stack may scale `inputs_embeds` or add to them, so the stream goes in here instead.
+def _feed_first_layer(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> LayerInputs:
+    """A stack may scale `inputs_embeds` or add to them, so the first layer gets the stream directly."""
     if "block_stream" not in kwargs:
         raise ValueError("the stack does not hand keyword arguments to its layers")
-    stream = kwargs["block_stream"].stream
-    return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stream})
+    return with_input_stream(args, kwargs, kwargs["block_stream"].stream)
 
 
-def _leave(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-    kwargs["block_stream"].stream, kwargs["block_stream"].finished = stream_of(output), True
+def _catch_last_layer(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: LayerOutput) -> None:
+    block_stream: BlockStream = kwargs["block_stream"]
+    block_stream.stream = stream_of(output)
+    block_stream.finished = True
 
 
-def _hollow(module: nn.Module, layers: nn.ModuleList) -> None:
+def _drop_weights_outside(module: nn.Module, layers: nn.ModuleList) -> None:
+    """Replace everything in `module` that has weights with a stand-in, except `layers`."""
     for name, child in module.named_children():
+        if child is layers:
+            continue
         if layers in child.modules():
-            if child is not layers:
-                _hollow(child, layers)
+            _drop_weights_outside(child, layers)
         elif isinstance(child, nn.Embedding):
             setattr(module, name, SkippedEmbedding())
         elif child.state_dict():
@@ -99,26 +129,32 @@ def build_block(config: SeamConfig, device: torch.device) -> PreTrainedModel:
     for index, layer in enumerate(layers):
         if index not in config.layers:
             layers[index] = SkippedLayer(layer, config.layer_outputs)
+
     if not config.is_whole:
-        _hollow(block, layers)
-    if config.layers and not config.is_whole:
-        layers[config.first_layer].register_forward_pre_hook(_enter, with_kwargs=True)
-        layers[config.last_layer].register_forward_hook(_leave, with_kwargs=True)
-    return block if device.type == "meta" else block.to_empty(device=device)
+        _drop_weights_outside(block, layers)
+        if config.layers:  # a "no-donor" control has none
+            layers[config.first_layer].register_forward_pre_hook(_feed_first_layer, with_kwargs=True)
+            layers[config.last_layer].register_forward_hook(_catch_last_layer, with_kwargs=True)
+
+    if device.type == "meta":
+        return block
+    return block.to_empty(device=device)
 
 
-def run_stack(block: PreTrainedModel, stream: Tensor, cache: Cache | None = None, **inputs: Any) -> Tensor:
-    """The stack's final states for these embeddings. `inputs` are the stack's own: the mask and the positions."""
+def run_stack(block: PreTrainedModel, embeddings: Tensor, cache: Cache | None = None, **inputs: Any) -> Tensor:
+    """The stack's final hidden states for `embeddings`. `inputs` are the stack's own, such as mask and positions."""
     collector = _active_collector.get()
-    output = block(inputs_embeds=stream, cache=cache, use_cache=cache is not None, **inputs)
+    output = block(inputs_embeds=embeddings, cache=cache, use_cache=cache is not None, **inputs)
     if torch.compiler.is_compiling():
-        _active_collector.set(collector)  # when compiled, an inner stack ends the host's capture of hidden states
+        # When compiled, an inner stack switches off the recording of the host's `hidden_states` as it returns.
+        _active_collector.set(collector)
     return output[0]
 
 
 def run_block(block: PreTrainedModel, stream: Tensor, **inputs: Any) -> Tensor:
-    """Pass `stream` through the block's layers alone."""
-    run_stack(block, stream, block_stream=(block_stream := BlockStream(stream)), **inputs)
+    """Pass `stream` through the block's layers alone, with no scaling before them and no norm after."""
+    block_stream = BlockStream(stream)
+    run_stack(block, stream, block_stream=block_stream, **inputs)
     if not block_stream.finished:
         raise ValueError("the stack did not run the block's layers")
     return block_stream.stream

@@ -1,8 +1,12 @@
-"""One cache for a host and its blocks.
+"""One cache for a fusion's host model and for the donor layers (the block) of each of its seams.
 
-The cache is a stock one: the host's layers, then each block's in the order of the seams, and last any that notes
-media. `generate` crops and reorders it whole. Each stack gets a view that holds the same layer objects at the stack's
-own layer numbers.
+Callers make, keep and crop ordinary Transformers caches, and `generate` reorders them, so all of a fusion's state lives
+in the list of layers of such a cache:
+
+    the host's layers | the first seam's | the next seam's | ... | a record of media, if needed | a `FusionLayer`
+
+`FusionCache` knows that layout. It gives each stack a view that holds the same layer objects at the stack's own layer
+numbers.
 """
 
 from typing import Any
@@ -11,96 +15,159 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import CacheLayerMixin, DummyLayer, DynamicLayer, StaticLayer
 
-from .base_private import release_prompt
-from .configuration_oblivion import OblivionConfig
+from .base_private import CacheLayer, release_prompt
+from .configuration_oblivion import OblivionConfig, SeamConfig
 
 
-def _is_attention(layer: object) -> bool:
+class FusionLayer(DummyLayer):
+    """The last layer of a fusion's cache, for state that belongs to no layer of a model.
+
+    Attributes:
+        is_private: Whether the cache is thrown away when the `generate` call that made it returns.
+        parked: By seam name, the empty layers of the seams that are not running.
+    """
+
+    def __init__(self, is_private: bool = False) -> None:
+        super().__init__()
+        self.is_private = is_private
+        self.parked: dict[str, list[CacheLayer]] = {}
+
+
+class FusionCache:
+    """A Transformers cache, seen as a fusion's. It holds no state itself, so each call can make its own.
+
+    Args:
+        cache: A cache that this fusion has used, or an unused one, which is given the missing layers in place.
+        config: The fusion's config.
+        static_length: How many tokens the new layers of a static cache hold. By default, as many as the host's.
+    """
+
+    def __init__(self, cache: Cache, config: OblivionConfig, static_length: int | None = None) -> None:
+        self.cache = cache
+        self.config = config
+
+        self.block_slices: dict[str, slice] = {}
+        end = config.num_hidden_layers
+        for seam in config.seams:
+            self.block_slices[seam.name] = slice(end, end + len(seam.layers))
+            end += len(seam.layers)
+        depth = end + (2 if config.tracks_media else 1)
+
+        if len(cache.layers) != depth:
+            self._add_missing_layers(depth, static_length)
+        elif type(cache.layers[-1]) is DummyLayer:
+            # Continuous batching builds a cache for each step, with a blank for every layer that holds no keys.
+            cache.layers[-1] = FusionLayer(is_private=True)
+
+    @property
+    def state(self) -> FusionLayer:
+        """The state that belongs to no layer of a model."""
+        return self.cache.layers[-1]
+
+    @property
+    def media_layer(self) -> CacheLayerMixin | None:
+        """The layer whose keys record which earlier tokens were media, if any seam needs to know."""
+        return self.cache.layers[-2] if self.config.tracks_media else None
+
+    def host_view(self, new_tokens: int) -> Cache:
+        """The cache for the host's stack, in a call on `new_tokens` tokens."""
+        layers = self.cache.layers[: self.config.num_hidden_layers]
+        return self._view(layers, self.config.get_text_config(), new_tokens)
+
+    def block_view(self, seam: SeamConfig, new_tokens: int) -> Cache:
+        """The cache for a donor's stack, with the block's layers at the donor's own layer numbers."""
+        layers = self.cache.layers[self.block_slices[seam.name]]
+        # A stack sizes its masks from the first layer of each type, which may lie outside the block. So the places
+        # outside hold a layer that has seen as many tokens.
+        attention_layers = [layer for layer in layers if _is_attention(layer)]
+        filler = attention_layers[0] if attention_layers else DynamicLayer()
+        before = [filler] * seam.first_layer
+        after = [filler] * (seam.donor_config.num_hidden_layers - 1 - seam.last_layer)
+        return self._view(before + layers + after, seam.donor_config, new_tokens)
+
+    def park_idle_seams(self, idle: set[str]) -> None:
+        """Swap blanks in for the layers of the `idle` seams, since some kinds of layer cannot be cropped while empty.
+
+        A seam that was parked gets its layers back if it is no longer idle, which works only while the cache is empty.
+        """
+        layers = self.cache.layers
+        parked = self.state.parked
+        for name, block in self.block_slices.items():
+            if name in idle and name not in parked:
+                parked[name] = layers[block]
+                layers[block] = [DummyLayer() for _ in parked[name]]
+            elif name in parked and name not in idle:
+                if self.cache.get_seq_length() > 0:
+                    raise ValueError(f"This cache was filled with the gate of {name!r} at 0, so it cannot open now.")
+                layers[block] = parked.pop(name)
+
+    def _add_missing_layers(self, depth: int, static_length: int | None) -> None:
+        cache = self.cache
+        if len(cache.layers) not in (0, self.config.num_hidden_layers) or cache.get_seq_length() > 0:
+            raise ValueError(f"This cache was made for another model: it has {len(cache.layers)} layers, not {depth}.")
+        if static_length is None and isinstance(cache, StaticCache):
+            static_length = _static_length(cache)
+
+        layers = list(cache.layers) or _new_layers(self.config.get_text_config(), static_length=None)
+        for seam in self.config.seams:
+            donor_layers = _new_layers(seam.donor_config, static_length)
+            layers += donor_layers[seam.layers.start : seam.layers.stop]
+        if self.config.tracks_media:
+            layers.append(DynamicLayer() if static_length is None else StaticLayer(static_length))
+        layers.append(FusionLayer())
+        cache.layers = layers
+
+    def _view(self, layers: list[CacheLayer], config: PreTrainedConfig, new_tokens: int) -> Cache:
+        view = _StackView(layers=layers)
+        if config.model_type == "jamba" and self.cache.get_seq_length() > 0:
+            # Jamba's scan starts from the cached state only at the tokens whose states it is asked to keep.
+            view.recurrent_states_to_keep = new_tokens
+        # An offloaded layer prefetches the next one. A lone layer would prefetch itself, and be read too early.
+        if self.cache.offloading and self._count_offloaded(layers) > 1:
+            view.offloading = True
+            view.only_non_sliding = self.cache.only_non_sliding
+            view.prefetch_stream = self.cache.prefetch_stream
+        return view
+
+    def _count_offloaded(self, layers: list[CacheLayer]) -> int:
+        offloaded = {layer for layer in layers if _is_attention(layer)}
+        if self.cache.only_non_sliding:
+            offloaded = {layer for layer in offloaded if not layer.is_sliding}
+        return len(offloaded)
+
+
+class _StackView(Cache):
+    """Some of the layers of a fusion's cache, as one stack sees them."""
+
+    recurrent_states_to_keep = 0  # at the least
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return max(self.recurrent_states_to_keep, super().get_recurrent_states_to_keep(layer_idx))
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        keys_and_values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        release_prompt(self.layers[layer_idx], key_states.shape[2])
+        return keys_and_values
+
+
+def _is_attention(layer: CacheLayer) -> bool:
     return isinstance(layer, CacheLayerMixin) and not isinstance(layer, DummyLayer)
 
 
+def _new_layers(config: PreTrainedConfig, static_length: int | None) -> list[CacheLayer]:
+    if static_length is None:
+        return DynamicCache(config=config).layers
+    return StaticCache(config, static_length).layers
+
+
 def _static_length(cache: StaticCache) -> int:
-    for layer in filter(_is_attention, cache.layers):
-        if layer.is_croppable:  # a sliding layer is croppable only if it holds every token
+    """How many tokens a static cache was made for."""
+    for layer in cache.layers:
+        if _is_attention(layer) and layer.is_croppable:  # a sliding layer is croppable only if it holds every token
             return layer.max_cache_len
     raise ValueError(
         "This StaticCache has only sliding or recurrent layers, so it does not tell how many tokens the blocks must "
         "hold. Pass cache_implementation='static' to generate instead."
     )
-
-
-def _layers(config: PreTrainedConfig, static_length: int | None = None) -> list:
-    return (DynamicCache(config=config) if static_length is None else StaticCache(config, static_length)).layers
-
-
-def add_blocks(cache: Cache, config: OblivionConfig, static_length: int | None = None) -> Cache:
-    """Give an unused cache that was built for the host the layers of the blocks too, in place."""
-    host_depth = config.num_hidden_layers
-    depth = host_depth + sum(len(seam.layers) for seam in config.seams) + config.tracks_media
-    if len(cache.layers) == depth:
-        return cache
-    if len(cache.layers) not in (0, host_depth) or cache.get_seq_length() > 0:
-        raise ValueError(f"This cache was made for another model: it has {len(cache.layers)} layers, not {depth}.")
-    if static_length is None and isinstance(cache, StaticCache):
-        static_length = _static_length(cache)
-    layers = cache.layers or _layers(config.get_text_config())
-    for seam in config.seams:
-        layers = layers + _layers(seam.donor_config, static_length)[seam.layers.start : seam.layers.stop]
-    record = DynamicLayer() if static_length is None else StaticLayer(static_length)
-    cache.layers = layers + [record] * config.tracks_media
-    return cache
-
-
-def set_aside(cache: Cache, config: OblivionConfig, idle: set[str]) -> None:
-    """Take out the layers of seams that do not run, since some kinds cannot be cropped while they are empty."""
-    aside, start = getattr(cache, "idle_seams", {}), config.num_hidden_layers
-    for seam in config.seams:
-        own = slice(start, start := start + len(seam.layers))
-        if seam.name in idle and seam.name not in aside:
-            aside[seam.name], cache.layers[own] = cache.layers[own], [DummyLayer() for _ in seam.layers]
-        elif seam.name in aside and seam.name not in idle:
-            if cache.get_seq_length() > 0:
-                raise ValueError(f"This cache was filled with the gate of {seam.name!r} at 0, so it cannot open now.")
-            cache.layers[own] = aside.pop(seam.name)
-    cache.idle_seams = aside
-
-
-class _View(Cache):
-    stepwise = 0
-
-    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return max(self.stepwise, super().get_recurrent_states_to_keep(layer_idx))
-
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        held = super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        release_prompt(self.layers[layer_idx], key_states.shape[2])
-        return held
-
-
-def _view(cache: Cache, layers: list, config: PreTrainedConfig, tokens: int) -> Cache:
-    view = _View(layers=layers)
-    # Jamba's scan forgets the cache's state, except at the tokens whose states it is asked to keep.
-    view.stepwise = tokens if config.model_type == "jamba" and cache.get_seq_length() > 0 else 0
-    # Each layer fetches the next. One that is alone would fetch itself, and be read before it arrives.
-    if (
-        cache.offloading
-        and len({x for x in filter(_is_attention, layers) if not (cache.only_non_sliding and x.is_sliding)}) > 1
-    ):
-        view.offloading = True
-        view.only_non_sliding, view.prefetch_stream = cache.only_non_sliding, cache.prefetch_stream
-    return view
-
-
-def split_cache(cache: Cache, config: OblivionConfig, tokens: int) -> tuple[Cache, dict[str, Cache]]:
-    """The host's view of `cache`, and each seam's by name, for a call on so many tokens."""
-    start = config.num_hidden_layers
-    host, blocks = _view(cache, cache.layers[:start], config.get_text_config(), tokens), {}
-    for seam in config.seams:
-        own = cache.layers[start : start + len(seam.layers)]
-        start += len(own)
-        # A stack sizes its masks from the first layer of each kind, which may lie outside the block.
-        attention = [layer for layer in own if _is_attention(layer)]
-        filler = attention[:1] or [DynamicLayer()]
-        after = seam.donor_config.num_hidden_layers - 1 - seam.last_layer
-        blocks[seam.name] = _view(cache, filler * seam.first_layer + own + filler * after, seam.donor_config, tokens)
-    return host, blocks

@@ -1,97 +1,109 @@
-"""How seams read the host's tokens: whole donors all of them, and others where the media is."""
+"""The host model's token ids, as the seams of a fusion see them.
+
+A whole donor model has its own vocabulary, so it reads each host token through a `TokenMap`. Seams also need to know
+which tokens follow a picture, video or sound, since a donor cannot see or hear those.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel, initialization
+from transformers import initialization
+from transformers.cache_utils import CacheLayerMixin
 
-from .base_loss import tokens_in_a_piece
-from .configuration_oblivion import OblivionConfig, SeamConfig
+from .base_loss import tokens_per_chunk
+from .configuration_oblivion import SeamConfig
 
-PIECES = 4  # the most of the donor's tokens that stand for one of the host's
+MAX_PIECES = 4  # the most donor tokens that stand for one host token
+NO_PIECE = -1
+LONG_AGO = -(2**40)  # an index before the start of any document
 
 
 class TokenMap(nn.Module):
-    """For each host token, the donor's tokens that spell it, and then -1. The last row serves any later token."""
+    """Embeds each host token for a donor, as the mean of the embeddings of the donor tokens (pieces) that spell it.
+
+    Attributes:
+        pieces: [host tokens + 1, MAX_PIECES], padded with `NO_PIECE`. `oblivion fuse` fills it from the tokenizers.
+            The last row serves any token that is added to the host later.
+    """
 
     pieces: Tensor
 
     def __init__(self, config: SeamConfig) -> None:
         super().__init__()
-        self.opening, self.donor_tokens = config.opening, config.donor_config.vocab_size
-        self.pieces = nn.Buffer(torch.empty(config.known_tokens + 1, PIECES, dtype=torch.int32))
+        self.donor_bos_id = config.opening
+        self.donor_vocab_size = config.donor_config.vocab_size
+        self.pieces = nn.Buffer(torch.empty(config.known_tokens + 1, MAX_PIECES, dtype=torch.int32))
 
     def reset_parameters(self) -> None:
-        """As if both parents had one tokenizer."""
-        same = torch.arange(len(self.pieces)).clamp_max(self.donor_tokens - 1)
-        initialization.copy_(self.pieces, F.pad(same[:, None], (0, PIECES - 1), value=-1))
+        """Map each id to itself, as if host and donor had one tokenizer."""
+        same_ids = torch.arange(len(self.pieces)).clamp_max(self.donor_vocab_size - 1)
+        initialization.copy_(self.pieces, F.pad(same_ids[:, None], (0, MAX_PIECES - 1), value=NO_PIECE))
 
     def forward(self, ids: Tensor, positions: Tensor, embed: Callable[[Tensor], Tensor]) -> Tensor:
-        """The mean of each token's pieces' embeddings."""
-        pieces = self.pieces[ids.clamp_max(len(self.pieces) - 1).to(self.pieces.device)].long()
-        if self.opening is not None:
-            pieces = pieces.masked_fill(positions[..., None].to(pieces.device) == 0, self.opening)
-        embedded = embed(pieces.clamp_min(0))
-        real = (pieces >= 0)[..., None].to(embedded.device)
-        return (embedded * real).sum(-2) / real.sum(-2)
+        """[rows, tokens, donor width], for `ids` and `positions` of [rows, tokens]. `embed` is the donor's table."""
+        known_ids = ids.clamp_max(len(self.pieces) - 1).to(self.pieces.device)
+        pieces = self.pieces[known_ids].long()  # [rows, tokens, MAX_PIECES]
+        if self.donor_bos_id is not None:
+            starts_document = positions[..., None].to(pieces.device) == 0
+            pieces = pieces.masked_fill(starts_document, self.donor_bos_id)
+        embeddings = embed(pieces.clamp_min(0))
+        is_piece = (pieces != NO_PIECE)[..., None].to(embeddings.device)
+        return (embeddings * is_piece).sum(-2) / is_piece.sum(-2)
 
 
-class TokenReader:
-    """What seams read in a call: the `ids`, which of those are `media`, and their `positions`, each [rows, tokens]."""
+class HostTokens(NamedTuple):
+    """The tokens of one call. Each field is [rows, tokens]."""
 
-    def __init__(
-        self, config: OblivionConfig, host: PreTrainedModel, tokens: Tensor, inputs: dict[str, Any], cache: Cache | None
-    ) -> None:
-        self.ids = ids = _nearest_ids(host, tokens, config.vocab_size) if tokens.is_floating_point() else tokens
-        self.media, self.cache = torch.zeros_like(ids, dtype=torch.bool), cache if config.tracks_media else None
-        for marker in config.media_token_ids:
-            self.media = self.media | (ids == marker)
-        positions, mask = inputs["position_ids"], inputs["attention_mask"]
-        if positions is None:
-            positions = torch.arange(ids.shape[1], device=ids.device) + (0 if cache is None else cache.get_seq_length())
-            padding = 0 if mask is None else (mask.cumsum(1) == 0).sum(1, keepdim=True).to(ids.device)
-            positions = (positions - padding).clamp_min(0)
-        self.positions = positions.to(ids.device).expand_as(ids)
-
-    def read(self, call: Any, embeddings: Tensor | None) -> None:
-        """Run a `SeamCall`'s whole donors. Past the end of a donor's context its gate is closed."""
-        self.after_media = self._after_media()[..., None]
-        for name in [name for name in call.gates if call.seams[name].config.is_whole]:
-            seam, positions = call.seams[name], self.positions
-            if limit := getattr(seam.config.donor_config, "max_position_embeddings", None):
-                call.gates[name] = _on(call.gates[name], positions) * (positions < limit)[..., None]
-                positions = positions.clamp_max(limit - 1)
-            inputs = call.inputs | {"position_ids": positions, "cache": call.caches.get(name)}
-            call.read[name] = seam.read_tokens(self.ids, self.media, embeddings, **inputs)
-
-    def beside(self, states: Tensor, call: Any, voters: tuple[str, ...]) -> Tensor:
-        """The host's final states, with all else that `Vote.ballots` reads."""
-        columns, one = [states], states.new_ones(*states.shape[:2], 1)
-        for name in voters:
-            columns += [call.read[name], one * _on(call.gates[name], one)]
-        return torch.cat([x.to(states) for x in (*columns, self.after_media)], dim=-1)
-
-    def _after_media(self) -> Tensor:
-        """Whether each token is or follows media of its own document."""
-        index = torch.arange(self.media.shape[1], device=self.media.device)
-        seen = index.where(self.media, -(2**40)).cummax(1).values >= index - self.positions
-        if self.cache is None:
-            return seen
-        marks = self.media[:, None, :, None].float()  # kept as keys, which every kind of cache can crop and reorder
-        return seen | (self.cache.layers[-1].update(marks, marks)[0].sum(2) > marks.sum(2))[:, 0]
+    ids: Tensor
+    positions: Tensor  # within the token's own document, since a packed row holds several
+    is_media: Tensor  # whether the token is a placeholder for media
+    after_media: Tensor  # whether it is one, or follows one in its document
 
 
-def _on(gate: float | Tensor, other: Tensor) -> float | Tensor:
-    return gate.to(other.device) if isinstance(gate, Tensor) else gate
+def find_media(ids: Tensor, media_token_ids: list[int]) -> Tensor:
+    """Which of `ids` are placeholders for media."""
+    is_media = torch.zeros_like(ids, dtype=torch.bool)
+    for token_id in media_token_ids:
+        is_media = is_media | (ids == token_id)
+    return is_media
+
+
+def default_positions(ids: Tensor, attention_mask: Tensor | None, cached_tokens: int | Tensor) -> Tensor:
+    """Positions for a caller who gave none: they count from each row's first token that is not padding."""
+    positions = torch.arange(ids.shape[1], device=ids.device) + cached_tokens
+    if attention_mask is None:
+        return positions
+    left_padding = (attention_mask.cumsum(1) == 0).sum(1, keepdim=True)
+    return (positions - left_padding.to(ids.device)).clamp_min(0)
+
+
+def mark_after_media(is_media: Tensor, positions: Tensor, media_layer: CacheLayerMixin | None) -> Tensor:
+    """Which tokens are media or follow media in their document. With a cache, this also adds them to `media_layer`."""
+    index = torch.arange(is_media.shape[1], device=is_media.device)
+    latest_media = index.where(is_media, LONG_AGO).cummax(1).values
+    document_start = index - positions
+    after_media = latest_media >= document_start
+    if media_layer is None:
+        return after_media
+
+    # The marks are stored as the keys of one head of size 1, which every kind of cache can crop and reorder.
+    new_marks = is_media[:, None, :, None].float()
+    all_marks, _ = media_layer.update(new_marks, new_marks)
+    has_cached_media = (all_marks.sum(2) > new_marks.sum(2))[:, 0]  # [rows, 1]
+    return after_media | has_cached_media
 
 
 @torch.no_grad()
-def _nearest_ids(host: PreTrainedModel, embeddings: Tensor, vocab_size: int) -> Tensor:
-    """Donors cannot read the host's embeddings. A soft prompt so reaches them as the tokens most like it."""
-    table = host.get_input_embeddings()(torch.arange(vocab_size, device=embeddings.device))
-    table, flat = F.normalize(table.float()).to(embeddings.device), embeddings.flatten(0, 1).float()
-    nearest = [(piece @ table.T).argmax(1) for piece in flat.split(tokens_in_a_piece(len(table)))]
-    return torch.cat(nearest).view(embeddings.shape[:2])
+def nearest_ids(embeddings: Tensor, embed: nn.Module, vocab_size: int) -> Tensor:
+    """For a call with `inputs_embeds`, such as a soft prompt: the host tokens whose embeddings are most like them.
+
+    A donor cannot read the host's embeddings, so it reads these tokens. `embed` is the host's table.
+    """
+    table = embed(torch.arange(vocab_size, device=embeddings.device))
+    directions = F.normalize(table.float()).to(embeddings.device)
+    chunks = embeddings.flatten(0, 1).float().split(tokens_per_chunk(vocab_size))
+    ids = torch.cat([(chunk @ directions.T).argmax(1) for chunk in chunks])
+    return ids.view(embeddings.shape[:2])

@@ -1,13 +1,17 @@
-"""A whole donor that reads the host's tokens and votes: p = (1 - w) p_host + w q, with a learnt w for each token.
+"""A vote: a whole donor model predicts the next token too, and its prediction is mixed into the host model's.
 
-q is the donor's prediction, over the host's vocabulary. The host's tokens are grouped by the donor's token with which
-they begin. The donor says how likely each group is, and the host shares that out within the group. The host keeps what
-it gave to its own special tokens, which the donor cannot spell.
+    p = (1 - w) * p_host + w * q
 
-Axes: N tokens, V the host's vocabulary, G groups: the donor's vocabulary, and one more for what belongs to none.
+The weight w is learnt, and differs from token to token. q is the donor's prediction, carried over to the host's
+vocabulary. For that, host tokens are grouped by the donor token with which their text begins. The donor says how likely
+each group is, and the host's own probabilities share that out within the group. The donor cannot spell the host's
+special tokens, so those keep the probability that the host gave them.
+
+Axes: N tokens, V the host's vocabulary, H the host's width, D the donor's width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,26 +19,76 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
-from .base_loss import cap_logits, tokens_in_a_piece
+from .base_loss import cap_logits, tokens_per_chunk
 from .configuration_oblivion import SeamConfig
 
-CONFIDENCES = 3
-TINY = 1e-30
+CONFIDENCE_FEATURES = 3  # how sure the host is, how sure the donor is, and how far they agree
+LOGIT_COPIES = 8  # a vote holds about this many tensors as large as the logits at once
+MIN_PROBABILITY = 1e-30
+
+
+@dataclass
+class VoteInputs:
+    """All that the head of a voting fusion reads. Every tensor has the same leading axes, [rows, tokens] or [N].
+
+    It can be indexed, flattened and split along those axes as a tensor can, so that a loss can work a chunk at a time.
+    """
+
+    host_states: Tensor  # [..., H], the host's final hidden states
+    donor_states: dict[str, Tensor]  # [..., D] for each seam that votes, in the order of the seams
+    gates: dict[str, Tensor]  # [..., 1] for each of those seams. A gate scales the weight w
+    after_media: Tensor  # [..., 1], whether a picture, video or sound came before the token
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "VoteInputs":
+        """The inputs with `change` applied to each tensor."""
+        return VoteInputs(
+            host_states=change(self.host_states),
+            donor_states={name: change(states) for name, states in self.donor_states.items()},
+            gates={name: change(gate) for name, gate in self.gates.items()},
+            after_media=change(self.after_media),
+        )
+
+    def flatten(self, start_dim: int, end_dim: int) -> "VoteInputs":
+        """As `Tensor.flatten`."""
+        return self.map(lambda tensor: tensor.flatten(start_dim, end_dim))
+
+    def split(self, size: int) -> list["VoteInputs"]:
+        """As `Tensor.split`, along the first axis."""
+        host_states = self.host_states.split(size)
+        donor_states = {name: states.split(size) for name, states in self.donor_states.items()}
+        gates = {name: gate.split(size) for name, gate in self.gates.items()}
+        after_media = self.after_media.split(size)
+        return [
+            VoteInputs(
+                host_states=host_states[index],
+                donor_states={name: chunks[index] for name, chunks in donor_states.items()},
+                gates={name: chunks[index] for name, chunks in gates.items()},
+                after_media=after_media[index],
+            )
+            for index in range(len(host_states))
+        ]
 
 
 class Ballot(NamedTuple):
-    """One donor's say on N tokens: q / p_host, [N, V], the weight w, [N, 1], and what that was made from."""
+    """One donor's vote on N tokens."""
 
-    ratio: Tensor
-    weight: Tensor
-    features: Tensor
+    ratio: Tensor  # [N, V], q / p_host
+    weight: Tensor  # [N, 1], w
+    features: Tensor  # [N, H + D + CONFIDENCE_FEATURES], from which w was computed
 
 
 class Vote(nn.Module):
-    """The donor's head, and the weight of its say.
+    """A voting donor's head, its tables to the host's vocabulary, and the small map that weighs its vote.
 
-    `weigh` and `share` have one entry for plain text, and one for text that follows media, which the donor cannot see.
-    A share starts at 0, so a donor is silent wherever it was never fitted.
+    The weight is `gate * share * sigmoid(weigh(features))`. `share` and `weigh` each have two outputs: the first for
+    plain text, and the second for text that follows media, which the donor cannot see. `share` starts at 0, so a donor
+    is silent on any kind of text that it was never fitted on.
+
+    Attributes:
+        host_groups: For each host token, its group: a donor token's id, or the donor's vocabulary size for no group.
+        host_keeps: For each host token, 1 if it keeps the host's probability. Both tables have one more entry, which
+            serves any token that is added to the host later.
+        donor_groups: For each donor token, the group to which its probability goes.
     """
 
     host_groups: Tensor
@@ -43,75 +97,126 @@ class Vote(nn.Module):
 
     def __init__(self, config: SeamConfig, host_width: int) -> None:
         super().__init__()
-        head, donor = config.head or {}, config.donor_config
-        self.cap = {name: head[name] for name in ("scale", "softcap") if name in head}
+        head = config.head or {}
+        donor = config.donor_config
+        self.logit_scale = head.get("scale", 1.0)
+        self.logit_softcap = head.get("softcap")
         self.head = nn.Linear(donor.hidden_size, donor.vocab_size, bias=head.get("bias", False))
-        self.weigh = nn.Linear(host_width + donor.hidden_size + CONFIDENCES, 2)
+        self.weigh = nn.Linear(host_width + donor.hidden_size + CONFIDENCE_FEATURES, 2)
         self.share = nn.Parameter(torch.empty(2))
         self.host_groups = nn.Buffer(torch.empty(config.known_tokens + 1, dtype=torch.int32))
         self.host_keeps = nn.Buffer(torch.empty(config.known_tokens + 1, dtype=torch.int32))
         self.donor_groups = nn.Buffer(torch.empty(donor.vocab_size, dtype=torch.int32))
-        self.width = donor.hidden_size
 
     def reset_parameters(self) -> None:
-        """Silent, and as if both parents had one tokenizer."""
-        known, none = len(self.host_groups) - 1, len(self.donor_groups)
-        host, donor = torch.arange(known + 1), torch.arange(none)
-        shared = host < min(known, none)
+        """Make the vote silent, and fill the tables as if host and donor had one tokenizer."""
+        known_tokens = len(self.host_groups) - 1
+        no_group = len(self.donor_groups)
+        host_ids = torch.arange(known_tokens + 1)
+        donor_ids = torch.arange(len(self.donor_groups))
+        donor_has_token = host_ids < min(known_tokens, len(donor_ids))
         initialization.zeros_(self.share)
-        initialization.copy_(self.host_groups, host.where(shared, none))
-        initialization.copy_(self.host_keeps, ~shared)
-        initialization.copy_(self.donor_groups, donor.where(donor < known, none))
+        initialization.copy_(self.host_groups, host_ids.where(donor_has_token, no_group))
+        initialization.copy_(self.host_keeps, ~donor_has_token)
+        initialization.copy_(self.donor_groups, donor_ids.where(donor_ids < known_tokens, no_group))
 
-    def ratio(self, p: Tensor, states: Tensor) -> Tensor:
-        """q / p, where `p` is the host's prediction in fp32, and `states` are the donor's final ones."""
-        logits = cap_logits(self.head(states), **self.cap).to(p.device)
-        groups, keeps = (_fitted(x, p.shape[1]).to(p.device) for x in (self.host_groups, self.host_keeps))
-        # With an index for each row. On a CPU, `index_add` would take a tenth of a token's time.
-        groups, own = (x.to(p.device, torch.long).expand(len(p), -1) for x in (groups, self.donor_groups))
-        empty = p.new_zeros(len(p), len(self.donor_groups) + 1)
-        hosts = empty.scatter_add(1, groups, p)
-        donors = empty.scatter_add(1, own, logits.softmax(-1, torch.float32))[:, :-1]
-        left = (1 - (p * keeps).sum(1, keepdim=True)) / donors.sum(1, keepdim=True).clamp_min(TINY)
-        # In logarithms, since a quotient's gradient would overflow where the host is sure.
-        raised = (donors.clamp_min(TINY).log() - hosts[:, :-1].clamp_min(TINY).log()).exp() * left.clamp_min(0)
-        return keeps + F.pad(raised, (0, 1)).gather(1, groups)
+    def ratio(self, host_probs: Tensor, donor_states: Tensor) -> Tensor:
+        """q / p_host as [N, V], from the host's probabilities in fp32 and the donor's final hidden states."""
+        device = host_probs.device
+        tokens, vocab_size = host_probs.shape
+        donor_logits = cap_logits(self.head(donor_states), self.logit_scale, self.logit_softcap).to(device)
+        donor_probs = donor_logits.softmax(-1, torch.float32)
+        keeps = _resize_table(self.host_keeps, vocab_size).to(device)
 
-    def forward(self, p: Tensor, host_states: Tensor, states: Tensor, gate: Tensor, after_media: Tensor) -> Ballot:
-        """`gate` and `after_media` are [N, 1]."""
-        q = p * (ratio := self.ratio(p, states))
-        overlaps = torch.stack([(p * p).sum(1), (q * q).sum(1), (p * q).sum(1)], dim=1).clamp_min(TINY).log()
-        normed = (F.rms_norm(x.to(p), x.shape[1:], eps=1e-6) for x in (host_states, states))
-        features = torch.cat([*normed, overlaps], dim=1)
-        both = _within_range(self.share.to(p)) * self.weigh(features.to(self.weigh.weight.dtype)).to(p).sigmoid()
-        weight = gate.to(p) * torch.where(after_media.to(p.device) > 0, both[:, 1:], both[:, :1])
-        return Ballot(ratio, _within_range(weight), features)
+        # Sum each side's probabilities by group. The last column collects what is in no group. `scatter_add` needs an
+        # index for each row, but `index_add`, which does not, would take a tenth of a token's time on a CPU.
+        host_groups = _resize_table(self.host_groups, vocab_size).to(device, torch.long).expand(tokens, -1)
+        donor_groups = self.donor_groups.to(device, torch.long).expand(tokens, -1)
+        zeros = host_probs.new_zeros(tokens, len(self.donor_groups) + 1)
+        host_by_group = zeros.scatter_add(1, host_groups, host_probs)[:, :-1]
+        donor_by_group = zeros.scatter_add(1, donor_groups, donor_probs)[:, :-1]
 
-    @staticmethod
-    def ballots(votes: Sequence["Vote"], logits: Tensor, states: Tensor) -> list[Ballot]:
-        """`states` holds side by side: the host's states, each donor's with its gate, and whether media came before."""
-        widths = [width for vote in votes for width in (vote.width, 1)]
-        host, *own, after_media = states.split([states.shape[1] - sum(widths) - 1, *widths, 1], dim=1)
-        p = logits.softmax(-1, torch.float32)
-        return [Ballot(*vote(p, host, *own[2 * n : 2 * n + 2], after_media)) for n, vote in enumerate(votes)]
+        # The donor's groups share the probability that the host did not give to the tokens that it keeps.
+        available = 1 - (host_probs * keeps).sum(1, keepdim=True)
+        normaliser = available / donor_by_group.sum(1, keepdim=True).clamp_min(MIN_PROBABILITY)
+        # Divided in logarithms, since the gradient of a quotient would overflow where the host is sure.
+        group_ratio = (_log(donor_by_group) - _log(host_by_group)).exp() * normaliser.clamp_min(0)
+        return keeps + F.pad(group_ratio, (0, 1)).gather(1, host_groups)
 
-    @staticmethod
-    def mix(votes: Sequence["Vote"], logits: Tensor, states: Tensor) -> Tensor:
-        """The host's logits, moved by each vote in turn. With every weight at 0 they are unchanged, bit for bit."""
-        size, mixed = tokens_in_a_piece(8 * logits.shape[-1]), []  # a vote holds some 8 tensors of that size
-        for piece, own in zip(logits.flatten(0, -2).split(size), states.flatten(0, -2).split(size), strict=True):
-            factor = piece.new_ones((), dtype=torch.float32)
-            for ratio, weight, _ in Vote.ballots(votes, piece, own):
-                factor = (1 - weight.to(piece.device)) * factor + (weight * ratio).to(piece.device)
-            mixed.append((piece + factor.clamp_min(TINY).log()).to(piece.dtype))
-        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view_as(logits)
+    def forward(
+        self, host_probs: Tensor, host_states: Tensor, donor_states: Tensor, gate: Tensor, after_media: Tensor
+    ) -> Ballot:
+        """This donor's vote on N tokens. `gate` and `after_media` are [N, 1]."""
+        ratio = self.ratio(host_probs, donor_states)
+        donor_probs = host_probs * ratio
+        confidences = [
+            (host_probs * host_probs).sum(1),
+            (donor_probs * donor_probs).sum(1),
+            (host_probs * donor_probs).sum(1),
+        ]
+        features = torch.cat(
+            [
+                _rms_norm(host_states.to(host_probs)),
+                _rms_norm(donor_states.to(host_probs)),
+                _log(torch.stack(confidences, dim=1)),
+            ],
+            dim=1,
+        )
+        scores = self.weigh(features.to(self.weigh.weight.dtype)).to(host_probs)  # [N, 2]
+        weights = _clamp_to_unit(self.share.to(host_probs)) * scores.sigmoid()
+        weight = torch.where(after_media.to(host_probs.device), weights[:, 1:], weights[:, :1])
+        return Ballot(ratio, _clamp_to_unit(gate.to(host_probs) * weight), features)
 
 
-def _within_range(x: Tensor) -> Tensor:
-    """From 0 to 1, with a gradient that can bring it back from the edge."""
-    return x.detach().clamp(0, 1) + (x - x.detach())
+def cast_ballots(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> dict[str, Ballot]:
+    """The ballot of each donor in `inputs`, by seam name, for `host_logits` of [N, V]."""
+    host_probs = host_logits.softmax(-1, torch.float32)
+    return {
+        name: votes[name](host_probs, inputs.host_states, donor_states, inputs.gates[name], inputs.after_media)
+        for name, donor_states in inputs.donor_states.items()
+    }
 
 
-def _fitted(table: Tensor, size: int) -> Tensor:
-    """A table by host token, for a vocabulary that may have been resized since."""
-    return table[:size] if size <= len(table) else torch.cat([table, table[-1:].expand(size - len(table))])
+def mix_votes(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> Tensor:
+    """The host's logits with each vote mixed in, one after another.
+
+    The mix is applied as a factor on the host's probabilities. With every weight at 0 that factor is exactly 1, so the
+    logits are the host's, bit for bit.
+    """
+    chunk_size = tokens_per_vote_chunk(host_logits.shape[-1])
+    logit_chunks = host_logits.flatten(0, -2).split(chunk_size)
+    input_chunks = inputs.flatten(0, -2).split(chunk_size)
+    mixed = []
+    for logits, chunk in zip(logit_chunks, input_chunks, strict=True):
+        factor = logits.new_ones((), dtype=torch.float32)
+        for ballot in cast_ballots(votes, logits, chunk).values():
+            factor = (1 - ballot.weight.to(logits.device)) * factor + (ballot.weight * ballot.ratio).to(logits.device)
+        mixed.append((logits + _log(factor)).to(logits.dtype))
+    if len(mixed) == 1:  # as in each step of decoding, which is so spared a copy
+        return mixed[0].view_as(host_logits)
+    return torch.cat(mixed).view_as(host_logits)
+
+
+def tokens_per_vote_chunk(vocab_size: int) -> int:
+    """How many tokens are voted on at once, so that memory stays bounded."""
+    return tokens_per_chunk(LOGIT_COPIES * vocab_size)
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(MIN_PROBABILITY).log()
+
+
+def _rms_norm(states: Tensor) -> Tensor:
+    return F.rms_norm(states, states.shape[-1:], eps=1e-6)
+
+
+def _clamp_to_unit(value: Tensor) -> Tensor:
+    """Clamp to [0, 1], with the gradient of the identity, so that training can bring a value back from either end."""
+    return value.detach().clamp(0, 1) + (value - value.detach())
+
+
+def _resize_table(table: Tensor, vocab_size: int) -> Tensor:
+    """Fit a table by host token to a vocabulary that may have been resized. New tokens take the last entry."""
+    if vocab_size <= len(table):
+        return table[:vocab_size]
+    return torch.cat([table, table[-1:].expand(vocab_size - len(table))])

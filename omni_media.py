@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from .base_errors import InputError, brief
+from .base_errors import InputError, summarize_error
 
 try:
     import av
@@ -66,7 +66,7 @@ def _naming_errors(name: str, noun: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels.") from None
     except (OSError, EOFError, SyntaxError, ValueError, av.FFmpegError) as error:
-        raise InputError(f"{name} cannot be read as {noun}: {brief(error, MAX_MESSAGE_LENGTH)}") from None
+        raise InputError(f"{name} cannot be read as {noun}: {summarize_error(error, MAX_MESSAGE_LENGTH)}") from None
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _open_file(source: MediaSource, noun: str) -> Iterator[tuple[IO[bytes], str]
     is_data_uri = isinstance(source, str) and source.startswith("data:")
 
     if isinstance(source, str | os.PathLike) and not is_data_uri:
-        name = brief(Exception(os.fspath(source)), MAX_MESSAGE_LENGTH)  # on one line, and shortened
+        name = summarize_error(Exception(os.fspath(source)), MAX_MESSAGE_LENGTH)  # on one line, and shortened
         if "://" in name:
             raise InputError(
                 f"{name} is a URL, and media is never fetched. Download it, and pass the file or its bytes."

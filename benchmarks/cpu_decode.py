@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM
 import oblivion
 from oblivion.checkpoints.loading import load_model
 from oblivion.checkpoints.source import Source
-from oblivion.training.evaluation import ms_per_token
+from oblivion.evaluating.timing import ms_per_token
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 SMOL = {"name": "smol", "donor": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 for name, recipe in {
-    "cut": RECIPES / "demo.yaml",
-    "vote": RECIPES / "vote.yaml",
+    "cut": RECIPES / "cut.yaml",
+    "vote": RECIPES / "demo.yaml",
     "vote, two tokenizers": {"host": "distilbert/distilgpt2", "seams": [SMOL]},
 }.items():
     with tempfile.TemporaryDirectory() as folder:

@@ -21,8 +21,8 @@ from oblivion.checkpoints.loading import load_model
 from oblivion.checkpoints.source import Source
 from oblivion.data.documents import Documents
 from oblivion.data.rows import RowMaker
+from oblivion.evaluating.scoring import Scores, score, tokenize_windows
 from oblivion.fusing.recipe import read_recipe
-from oblivion.training.scoring import Scores, parts_of, score
 from oblivion.training.trainable import lora_targets
 from oblivion.utils.statistics import mean_and_interval
 
@@ -31,7 +31,7 @@ UNRELATED = 6  # documents
 
 def scored(model: object, sets: dict[str, list[dict]]) -> dict[str, Scores]:
     loaded, maker = load_model(source := Source(model), widen=True), RowMaker(source, None)
-    return {name: score(loaded, maker, parts_of(Documents(rows), maker), name) for name, rows in sets.items()}
+    return {name: score(loaded, maker, tokenize_windows(Documents(rows), maker), name) for name, rows in sets.items()}
 
 
 def matching_rank(host: str, fused: Path) -> int:
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", default=["host", "fusion", "no-donor", "random-donor", "lora"])
     parser.add_argument("--speeches", type=Path, required=True)
     parser.add_argument("--corpus", choices=["code", "prose"], default="code")
-    parser.add_argument("--recipe", type=Path, default=Path(__file__).parents[1] / "recipes/demo.yaml")
+    parser.add_argument("--recipe", type=Path, default=Path(__file__).parents[1] / "recipes/cut.yaml")
     parser.add_argument("--tokens", type=int, default=250_000)
     parser.add_argument("--no-anchor", action="store_true")
     options = parser.parse_intermixed_args()

@@ -3,8 +3,8 @@
     python benchmarks/donor_share.py FOLDER --speeches DIR --tokens 40000 host fusion lora
     python benchmarks/frontier.py FOLDER
 
-The first gives the host, LoRA and the cut of recipes/demo.yaml. The other cuts are those that `scan --budget` picks,
-and beside the larger one the donor's last layers, as many, in the same place as in the demo.
+The first gives the host, LoRA and the cut of recipes/cut.yaml. The other cuts are those that `scan --budget` picks,
+and beside the larger one the donor's last layers, as many, in the same place as in that recipe.
 """
 
 import json
@@ -20,12 +20,12 @@ from harness import report
 import oblivion
 from oblivion.checkpoints.loading import load_model
 from oblivion.checkpoints.source import Source
-from oblivion.training.evaluation import ms_per_token
+from oblivion.evaluating.timing import ms_per_token
 from oblivion.utils.console import svg
 
 ROOT, TOKENS = Path(__file__).parents[1], 40_000
-DEMO = yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
-HOST, (SEAM,) = DEMO["host"], DEMO["seams"]
+RECIPE = yaml.safe_load((ROOT / "recipes/cut.yaml").read_text())
+HOST, (SEAM,) = RECIPE["host"], RECIPE["seams"]
 
 
 def scanned(folder, millions):

@@ -15,7 +15,7 @@ import torch
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from oblivion.checkpoints.loading import on_meta
+from oblivion.checkpoints.loading import build_on_meta
 from oblivion.checkpoints.writer import ShardWriter
 
 
@@ -26,7 +26,7 @@ def write_parent(folder: Path, gigabytes: float) -> int:
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
     writer = ShardWriter(folder)
-    for name, empty in on_meta(LlamaForCausalLM, config).state_dict().items():
+    for name, empty in build_on_meta(LlamaForCausalLM, config).state_dict().items():
         writer.add(name, torch.full_like(empty, 0.01, device="cpu"))
     writer.finish()
     return depth

@@ -15,7 +15,7 @@ from transformers import BitsAndBytesConfig
 from transformers.integrations import replace_with_bnb_linear
 
 import oblivion
-from oblivion.training.trainable import add_lora, thaw_seams
+from oblivion.training.trainable import add_lora, unfreeze_seams
 
 FLAGSHIP = oblivion.OblivionConfig.from_pretrained(Path(__file__).resolve().parents[1])
 
@@ -65,7 +65,7 @@ def quantized():
             module.bias = torch.nn.Parameter(own["bias"], False) if "bias" in own else None
     release()
     torch.cuda.set_per_process_memory_fraction(44 * 2**30 / torch.cuda.mem_get_info()[1])
-    thaw_seams(model, calibrated_too=True)
+    unfreeze_seams(model, calibrated_too=True)
     compare("flagship", model, "training stitches over 4 bits", 4096, partial(two_steps, model))
     torch.cuda.set_per_process_memory_fraction(1.0)
 

@@ -58,7 +58,7 @@ def decode():
         model = build(shapes.qwen3(), seam)
         ms, read = best_ms(model), sum(weight.nbytes for weight in model.parameters())
         figures = {"ms": ms, "share_of_copy_rate": share_of_copy_rate(read, ms), "closed_ms": best_ms(model, gates=0)}
-        graphs._kept.clear()
+        graphs.kept_workspaces.clear()
         calls = [
             round(timed(partial(model.generate, prompt(n), max_new_tokens=16, eos_token_id=None))[1], 3)
             for n in (200, 300)

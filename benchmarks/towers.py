@@ -6,8 +6,8 @@ from harness import card, milliseconds, relative_error, report
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeAudioEncoder
 
 from oblivion.fast.install import install_fast_paths
-from oblivion.muse_spark_towers import MuseVisionTower
-from oblivion.qwen3_omni_towers import QwenAudioTower
+from oblivion.modeling_muse_spark import MuseVisionTower
+from oblivion.modeling_qwen3_omni import QwenAudioTower
 
 # Rows and columns of patches: 1080p, 640 x 480, 512 x 512, 1024 x 768 and 224 x 224 pictures. 57,780 in all.
 GRIDS = [(78, 138)] * 3 + [(34, 46)] * 4 + [(38, 38)] * 3 + [(54, 74)] * 3 + [(16, 16)] * 2 + [(40, 60)]

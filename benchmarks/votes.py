@@ -24,7 +24,7 @@ from oblivion.checkpoints.loading import fast_precision, load_model
 from oblivion.checkpoints.source import Source
 from oblivion.data.documents import Documents
 from oblivion.data.rows import RowMaker
-from oblivion.training.scoring import parts_of, score
+from oblivion.evaluating.scoring import score, tokenize_windows
 from oblivion.utils.models import modalities
 
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -71,7 +71,9 @@ def losses(fused, donor, sets):
     for name, source, model, options in contenders(fused, donor):
         maker, totals, size = RowMaker(source, None), {}, 0
         for kind, own in documents.items():
-            parts = parts_of(own, maker, partial(lambda kinds, x: x.with_only(kinds), modalities(source.config)))
+            parts = tokenize_windows(
+                own, maker, partial(lambda kinds, x: x.with_only(kinds), modalities(source.config))
+            )
             with fast_precision(model):
                 scores = score(model, maker, parts, f"{name}, {kind}", **options)
             totals[kind], size = scores.losses.sum().item(), size + scores.text_bytes

@@ -6,8 +6,7 @@ from pathlib import Path
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..base_errors import InputError
-from ..base_families import OWN
-from ..base_parts import find
+from ..base_parts import MODEL_CLASS_NAMES, find_model
 from ..utils.console import progress
 from ..utils.files import PathLike, link, new_folder, require_new
 from .reader import Reader
@@ -46,10 +45,8 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
 
 
 def _require_implemented(published: Source, given_name: PathLike) -> None:
-    config_classes = []
-    for model_type, (config_name, _) in OWN.items():
-        if model_type not in UNPUBLISHED_MODEL_TYPES and find(config_name) not in config_classes:
-            config_classes.append(find(config_name))
+    names = [name for model_type, name in MODEL_CLASS_NAMES.items() if model_type not in UNPUBLISHED_MODEL_TYPES]
+    config_classes = [find_model(name).config_class for name in dict.fromkeys(names)]
     if not any(config_class.reads(published.fields) for config_class in config_classes):
         stated_type = published.fields.get("model_type")
         titles = ", ".join(config_class.title for config_class in config_classes)

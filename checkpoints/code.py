@@ -1,146 +1,157 @@
-"""The code that a checkpoint carries: the files that its model runs, side by side. Nothing else writes code.
+"""Writes the code that a saved checkpoint carries, so that it loads with `trust_remote_code=True` and no package.
 
-A file from one of our folders takes the folder's name as a prefix, so that fast/graphs.py becomes fast_graphs.py.
+A checkpoint gets only the files that its model runs. Transformers cannot load remote code from sub-folders, so they
+lie side by side: fast/graphs.py becomes fast_graphs.py, and imports are rewritten to match. Nothing else writes code.
 """
 
-import itertools
-import json
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from transformers.utils import CONFIG_NAME
+from transformers import PreTrainedConfig
 
-from ..base_config import with_image_class
-from ..base_families import OWN
-from ..base_parts import HOMES
-from ..fast.switch import FAMILIES, WIDE
-from ..utils.files import read_json, write_text
+from ..base_families import is_own_config, own_model_class
+from ..base_parts import MODEL_CLASS_NAMES, OPTIONAL_PARTS
+from ..fast.switch import FAMILIES, MIN_LAYER_NORM_WIDTH
+from ..utils.files import write_text
+from ..utils.models import host_of, modalities, seams_of
+from .source import Source
 
 ROOT = Path(__file__).parents[1]
-HANDLER = "handler.py"
-BACKUP = ".previous"
-IMPORT = re.compile(r"^( *from )(\.+)([\w.]+)(?= import )", re.MULTILINE)
-# What this release or an earlier one may have written.
-OURS = re.compile(
-    r"errors\.py|attached_encoders\.py|(base|configuration|fast|generation|kernels|layers|media|modeling|muse_spark"
-    r"|oblivion|omni|processing|qwen3_omni|serving|step3p5|utils)_\w+\.py"
-)
-FAST_PARTS = {
-    "Rnj1Config": ["FastChunkedMask"],
-    "Step3p5Config": ["fast_experts", "fast_routing"],
-    "MuseSparkOmniConfig": ["FastWindows"],
-    "Qwen3OmniConfig": ["FastWindows"],
-}
-FOR_ATTENTION = ["prefer_backend", "FastAttention", "FastLayer"]
-PARTS = '''"""The parts that this model runs. Each is imported when it is first asked for."""
+HANDLER = "handler.py"  # the entry point of an Inference Endpoint, which `oblivion card` writes
+ENDPOINT_MODULE = "serving.requests"  # what that file imports
+PARTS_FILE = "base_parts.py"
+RELATIVE_IMPORT = re.compile(r"^(?P<start> *from )(?P<dots>\.+)(?P<module>[\w.]+)(?= import )", re.MULTILINE)
+
+PARTS_TEMPLATE = '''\
+"""Finds the code that only some of our models need, and imports it when it is first asked for.
+
+This copy was written for one checkpoint, and lists only what its model runs.
+"""
 
 from typing import Any
+
+MODEL_CLASS_NAMES = {{
+{class_names}}}
+
+
+def find_model(name: str) -> Any:
+    """Our model class of this name, or None if this checkpoint has no use for it."""
+    found: Any = None
+{model_imports}    return found
 
 
 def find(name: str) -> Any:
-    """The class or function, or None if this model has no use for it."""
-    part: Any = None
-{}    return part
+    """The optional part of this name, or None if this checkpoint has no use for it."""
+    found: Any = None
+{part_imports}    return found
 '''
 
 
-def _sections(fields: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(fields, dict):
-        yield fields
-    for inner in fields.values() if isinstance(fields, dict) else fields if isinstance(fields, list) else ():
-        yield from _sections(inner)
+class FlatCode:
+    """A set of our modules, each with all that it imports, as the flat files of a checkpoint.
+
+    Attributes:
+        files: The text of each file by its name. A file comes after those that it imports.
+    """
+
+    def __init__(self) -> None:
+        self.files: dict[str, str] = {}
+
+    def add(self, module: str) -> str:
+        """Add a module, such as "fast.graphs", and return its flat name, such as "fast_graphs"."""
+        flat_name = module.replace(".", "_")
+        filename = f"{flat_name}.py"
+        if filename in self.files or filename == PARTS_FILE:  # the checkpoint gets its own list of parts
+            return flat_name
+
+        def flatten_import(match: re.Match[str]) -> str:
+            package = module.split(".")[: -len(match["dots"])]
+            imported = ".".join([*package, match["module"]])
+            return f"{match['start']}.{self.add(imported)}"
+
+        source = ROOT.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
+        self.files[filename] = RELATIVE_IMPORT.sub(flatten_import, source)
+        return flat_name
+
+    def lazy_imports(self, module_of: dict[str, str]) -> str:
+        """Add these names' modules, and return the lines of a function that imports each name on demand."""
+        lines = []
+        for name, module in module_of.items():
+            lines.append(f'    if name == "{name}":\n')
+            lines.append(f"        from .{self.add(module)} import {name} as found\n")
+        return "".join(lines)
 
 
-def _parts(fields: dict[str, Any]) -> list[str]:
-    """The model's own classes are among them, so that Transformers tells two checkpoints apart by all of their code."""
-    parts = ["install_fast_paths", "list_fast_paths", "GraphDecoder", "BatchGraphs"]
-    for section in _sections(fields):
-        model_type = section.get("model_type")
-        if model_type in OWN and (section is fields or model_type != "gemma3_text"):
-            parts += [*OWN[model_type], *FAST_PARTS.get(OWN[model_type][0], [])]
-        parts += FOR_ATTENTION * (model_type in (*FAMILIES, *OWN.keys() - {"oblivion"}))
-        is_bare = model_type in (None, "oblivion", "gpt2") and section.get("n_embd", 0) < WIDE  # nothing to replace
-        parts += ["REPLACEMENTS"] * (not is_bare)
-        parts += ["FastDeltaNet"] * ("linear_conv_kernel_dim" in section)
-        parts += ["TokenMap", "TokenReader"] * (section.get("reads") == "tokens" or "writes_after_media" in section)
-        parts += ["Vote", "through_the_vote"] * bool(section.get("votes"))
-    return list(dict.fromkeys(parts))
-
-
-def _flattened(module: str, files: dict[str, str]) -> str:
-    """Add a module such as "fast.graphs" to `files`, with all that it imports. Returns its flat name."""
-
-    def flatten(found: re.Match) -> str:
-        target = [*module.split(".")[: -len(found[2])], found[3]]
-        return f"{found[1]}.{_flattened('.'.join(target), files)}"
-
-    flat = module.replace(".", "_")
-    if f"{flat}.py" not in files:
-        files[f"{flat}.py"] = ""
-        source = ROOT.joinpath(*module.split(".")).with_suffix(".py")
-        files[f"{flat}.py"] = IMPORT.sub(flatten, source.read_text(encoding="utf-8"))
-    return flat
+def module_of(model_or_config_class: type) -> str:
+    """The name of the root module that defines one of our classes."""
+    return model_or_config_class.__module__.rpartition(".")[2]
 
 
 def code_for(folder: Path, endpoint: bool = False) -> dict[str, str]:
-    """Today's files for the model in `folder`, and for its processor and its endpoint if it has those."""
-    fields, files = read_json(folder / CONFIG_NAME), {"base_parts.py": ""}
-    branch = '    if name == "{0}":\n        from .{1} import {0} as part\n'
-    branches = [branch.format(part, _flattened(HOMES[part], files)) for part in _parts(fields)]
-    files["base_parts.py"] = PARTS.format("".join(branches))
-    modules = [
-        x
-        for x in ("processing_muse_spark", "processing_qwen3_omni", "processing_attached")
-        if (folder / f"{x}.py").exists()
-    ]
-    if endpoint or any((folder / f"{x}_requests.py").exists() for x in ("serving", "generation")):
-        host = fields.get("host_config", fields)
-        if host.get("model_type") == "muse_glimmer":  # it is saved with stock's processor, and ours serves it too
-            modules.append("processing_muse_spark")
-        elif host.get("model_type") not in OWN and (host.get("vision_config") or host.get("audio_config")):
-            modules.append("utils.stock_media")
-        modules.append("serving.requests")
-    for module in modules:
-        _flattened(module, files)
-    return files
+    """Today's files for the model in `folder`, by name, with those of its processor if it has one of ours.
+
+    The endpoint's files are included if `endpoint` asks for them, or if the folder has an endpoint's handler.
+    """
+    config = Source(folder).config
+    configs = list(_nested_configs(config))
+    # The model's own class is listed too. Every file then leads to all the others, so Transformers, which caches code
+    # by a hash of what a file imports, tells two checkpoints apart by all of their code.
+    model_classes = filter(None, map(own_model_class, configs))
+    models = {model_class.__name__: module_of(model_class) for model_class in model_classes}
+    parts = {name: OPTIONAL_PARTS[name] for nested in configs for name in _optional_parts(nested)}
+
+    code = FlatCode()
+    parts_file = PARTS_TEMPLATE.format(
+        class_names="".join(f'    "{model_type}": "{name}",\n' for model_type, name in MODEL_CLASS_NAMES.items()),
+        model_imports=code.lazy_imports(models),
+        part_imports=code.lazy_imports(parts),
+    )
+    # A processor saves its own file. Here it gets today's text, and all that it imports.
+    for processor_file in sorted(ROOT.glob("processing_*.py")):
+        if (folder / processor_file.name).exists():
+            code.add(processor_file.stem)
+    if endpoint or (folder / HANDLER).exists():
+        for module in _endpoint_modules(config):
+            code.add(module)
+    return {**code.files, PARTS_FILE: parts_file}
 
 
 def export_code(folder: Path, endpoint: bool = False) -> None:
-    """Write those files. Whatever they import goes in before them."""
-    for name, text in reversed(code_for(folder, endpoint).items()):
+    """Write the files of `code_for` into `folder`."""
+    for name, text in code_for(folder, endpoint).items():
         write_text(folder / name, text)
 
 
-def other_code(folder: Path) -> list[Path]:
-    """The files of ours in `folder` that are not today's."""
-    files = code_for(folder)
-    ours = (path for path in sorted(folder.glob("*.py")) if OURS.fullmatch(path.name))
-    return [path for path in ours if path.read_text(encoding="utf-8", errors="replace") != files.get(path.name)]
+def _nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """`config` and every config within it: those of a host, of donors, of a text model and of towers."""
+    yield config
+    children = [value for value in vars(config).values() if isinstance(value, PreTrainedConfig)]
+    children += [seam.donor_config for seam in seams_of(config)]
+    for child in children:
+        yield from _nested_configs(child)
 
 
-def backup_name(path: Path) -> Path:
-    """A name beside `path` under which to keep it."""
-    names = (path.with_name(path.name + BACKUP + (str(n) if n > 1 else "")) for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
+def _optional_parts(config: PreTrainedConfig) -> list[str]:
+    """The parts that one config's own layers use. Our configs list theirs, and for a stock one we work them out."""
+    if is_own_config(config):
+        return config.optional_parts()
+    parts = []
+    # GPT-2 has nothing to replace but its layer norms, which gain from a kernel only if they are wide.
+    if config.model_type != "gpt2" or config.n_embd >= MIN_LAYER_NORM_WIDTH:
+        parts.append("REPLACEMENTS")
+    if config.model_type in FAMILIES:
+        parts += ["prefer_backend", "FastAttention", "FastLayer"]
+    if hasattr(config, "linear_conv_kernel_dim"):
+        parts.append("FastDeltaNet")
+    return parts
 
 
-def replace_code(folder: Path) -> Path:
-    """Give `folder` today's code and no other. Returns the folder in which its earlier code is kept."""
-    (kept := backup_name(folder / "code")).mkdir()
-    fields, stale = read_json(folder / CONFIG_NAME), [x for x in other_code(folder) if x.name not in code_for(folder)]
-    for path in (folder / CONFIG_NAME, *folder.glob("*.py")):
-        shutil.copyfile(path, kept / path.name)
-    export_code(folder)
-    if (folder / HANDLER).exists():  # it may have been edited, so only its way into our code changes
-        handler = (folder / HANDLER).read_text(encoding="utf-8")
-        write_text(folder / HANDLER, handler.replace("generation_requests", "serving_requests"))
-    names = {auto: reference.rpartition(".")[2] for auto, reference in fields["auto_map"].items()}
-    fields["auto_map"] |= {auto: f"{HOMES[name]}.{name}" for auto, name in names.items() if name in HOMES}
-    fields["auto_map"] = with_image_class(fields["auto_map"], fields.get("host_config", fields).get("vision_config"))
-    write_text(folder / CONFIG_NAME, json.dumps(fields, indent=2) + "\n")
-    for path in stale:
-        path.unlink()
-    return kept
+def _endpoint_modules(config: PreTrainedConfig) -> list[str]:
+    """What an endpoint imports: its reader of requests, and a wrapper for the processor of a stock model that sees."""
+    host = host_of(config)
+    if host.model_type == "muse_glimmer":  # it is saved with Transformers' processor, but ours serves it too
+        return [ENDPOINT_MODULE, "processing_muse_spark"]
+    if modalities(config) and not is_own_config(host):
+        return [ENDPOINT_MODULE, "utils.stock_media"]
+    return [ENDPOINT_MODULE]

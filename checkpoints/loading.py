@@ -22,10 +22,9 @@ from transformers import (
     initialization,
 )
 
-from ..base_errors import InputError, blaming
+from ..base_errors import InputError, as_input_error, summarize_names
 from ..base_families import language_model_class
-from ..base_parts import find
-from ..base_private import name_some
+from ..base_parts import find_model
 from ..fast.switch import fast_paths_on
 from .source import Source
 
@@ -50,7 +49,7 @@ def register() -> None:
     Step-3.5's model type is Transformers' own, and stays so. Load that one through `Step3p5ForCausalLM`.
     """
     for name in REGISTERED_MODELS:
-        model_class = find(name)
+        model_class = find_model(name)
         config_class = model_class.config_class
         AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
         AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
@@ -96,7 +95,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
             options.setdefault("device_map", "auto")
 
     offload_folder = temporary_offload_folder()
-    with blaming(source.name):
+    with as_input_error(source.name):
         model, report = language_model_class(source.config).from_pretrained(
             source.name,
             revision=source.revision,
@@ -108,7 +107,9 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
             **options,
         )
     if report["missing_keys"]:
-        raise InputError(f"{source.name} lacks tensors that its config calls for: {name_some(report['missing_keys'])}.")
+        raise InputError(
+            f"{source.name} lacks tensors that its config calls for: {summarize_names(report['missing_keys'])}."
+        )
     if not offload and any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"{source.name} does not fit in GPU memory, and offloaded weights cannot be trained.")
     weakref.finalize(model, offload_folder.cleanup)
@@ -176,7 +177,3 @@ def media_processor(source: Source) -> "ProcessorMixin | StockProcessor":
     from ..utils.stock_media import StockProcessor
 
     return StockProcessor(stock_processor)
-
-
-on_meta = build_on_meta  # RENAMED
-quantized = quantization_options  # RENAMED

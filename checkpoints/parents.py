@@ -79,7 +79,3 @@ def _candidate_folders(
 def _path_file(fingerprint: str) -> Path:
     """The file that holds a parent's path. The fingerprint comes from a config, so it may not lead out of the cache."""
     return cached_assets_path("oblivion", "parents") / Path(fingerprint).name
-
-
-remember = remember_parent  # RENAMED
-locate = locate_parent  # RENAMED

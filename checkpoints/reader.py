@@ -15,9 +15,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error, summarize_names
 from ..base_families import language_model_class
-from ..base_private import name_some
 from .loading import build_on_meta
 from .source import Source
 
@@ -91,7 +90,7 @@ class Reader:
         names = list(names)
         missing = [name for name in names if not self.has(name)]
         if missing:
-            raise InputError(f"{self.source.name} lacks tensors that its config calls for: {name_some(missing)}.")
+            raise InputError(f"{self.source.name} lacks tensors that its config calls for: {summarize_names(missing)}.")
         shards: set[str] = set()
         for name in names:
             group = self._group_of[self._provided_name(name)]
@@ -131,7 +130,7 @@ class Reader:
             converted = converter.convert(group, model=self.model, config=self.model.config)
         except (RuntimeError, ValueError) as error:
             raise InputError(
-                f"{self.source.name}: some part of {group} is missing or misshapen: {brief(error)}"
+                f"{self.source.name}: some part of {group} is missing or misshapen: {summarize_error(error)}"
             ) from None
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 

@@ -41,9 +41,9 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..base_errors import InputError, blaming, brief
+from ..base_errors import InputError, as_input_error, summarize_error
 from ..base_families import build_config
-from ..base_parts import find
+from ..configuration_step3p5 import Step3p5Config
 from ..utils.files import PathLike, read_json
 from ..utils.models import host_of, seams_of
 
@@ -162,16 +162,16 @@ class Source:
             if isinstance(cause, HfHubHTTPError):
                 if cause.response.status_code == 404:  # this is how a mirror of the Hub reports a missing file
                     return None
-                raise InputError(f"The Hub failed on {self.name}. Try again: {brief(cause, 160)}") from None
+                raise InputError(f"The Hub failed on {self.name}. Try again: {summarize_error(cause, 160)}") from None
             if not needed:
                 return None
             problem = f"is not a folder, and its {filename} is neither cached nor within reach on the Hub"
             if cause:
-                problem += f" ({brief(cause, 120)})"
+                problem += f" ({summarize_error(cause, 120)})"
         except EntryNotFoundError:
             return None
         except HfHubHTTPError as error:
-            problem = f"is not a folder, and the Hub refused it: {brief(error, 200)}"
+            problem = f"is not a folder, and the Hub refused it: {summarize_error(error, 200)}"
         raise InputError(f"{self.name} {problem}.")
 
     def require(self, filename: str) -> Path:
@@ -196,8 +196,8 @@ class Source:
         fields = self.fields
         if fields.get("model_type") == "step3p5":  # a config may not say which layers have experts. The tensors do
             with suppress(InputError):  # a config without weights stays as it is
-                fields = find("Step3p5Config").completed(fields, lambda: self.shard_of)
-        with blaming(self.name):
+                fields = Step3p5Config.fill_in_moe_layers(fields, lambda: self.shard_of)
+        with as_input_error(self.name):
             return build_config(fields)
 
     def with_gates(self, gates: float | dict[str, float] | None) -> Self:
@@ -248,7 +248,7 @@ class Source:
         try:
             return safe_open(path, "pt")
         except SafetensorError as error:
-            raise InputError(f"{path} is cut off or damaged ({brief(error)}). Fetch it again.") from None
+            raise InputError(f"{path} is cut off or damaged ({summarize_error(error)}). Fetch it again.") from None
 
     def fetch_weights(self) -> list[str]:
         """Fetch every shard and check that it is whole. Returns their names."""
@@ -299,7 +299,7 @@ class Source:
         chat_template = self._read_optional_json(JSON_TEMPLATE_FILE).get("chat_template")
         processor = our_class(tokenizer=self.tokenizer(), chat_template=chat_template)
         for attribute, settings in self._preprocessor_settings().items():
-            with blaming(self.name):
+            with as_input_error(self.name):
                 part_class = type(getattr(processor, attribute))
                 setattr(processor, attribute, part_class.from_dict(settings))
         return processor
@@ -333,7 +333,7 @@ class Source:
         """An encoder's preprocessor. `auto_class` is `AutoImageProcessor` or `AutoFeatureExtractor`."""
         if not self._has_any(PROCESSOR_FILES):
             raise InputError(f"{self.name} has no {PREPROCESSOR_FILE}, which says how to prepare its input.")
-        with blaming(self.name):
+        with as_input_error(self.name):
             return auto_class.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
 
     def generation_config(self) -> GenerationConfig:
@@ -372,13 +372,15 @@ class Source:
         if loader_class is AutoProcessor and seams_of(self.config):
             # A stock processor would read the config again for its tokenizer, and warn that it does not know a fusion.
             options["tokenizer"] = self._from_pretrained(AutoTokenizer)
-        with blaming(self.name):
+        with as_input_error(self.name):
             try:
                 return loader_class.from_pretrained(
                     self.name, revision=self.revision, trust_remote_code=False, config=self.config, **options
                 )
             except ImportError as error:
-                raise InputError(f"The processor of {self.name} needs the `media` extra: {brief(error, 200)}") from None
+                raise InputError(
+                    f"The processor of {self.name} needs the `media` extra: {summarize_error(error, 200)}"
+                ) from None
 
 
 def processor_class(model_type: str) -> Any:
@@ -397,7 +399,7 @@ def processor_class(model_type: str) -> Any:
 
             return AttachedProcessor
     except ImportError as error:
-        raise InputError(f"Media needs the `media` extra: {brief(error, 200)}") from None
+        raise InputError(f"Media needs the `media` extra: {summarize_error(error, 200)}") from None
     return None
 
 
@@ -418,7 +420,7 @@ def _require_usable(device: str | None) -> None:
     try:
         torch.empty(0, device=device or "cpu")
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {device!r} cannot be used: {brief(error, 120)}") from None
+        raise InputError(f"The device {device!r} cannot be used: {summarize_error(error, 120)}") from None
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:

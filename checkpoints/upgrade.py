@@ -1,6 +1,10 @@
 """`oblivion upgrade`: replaces the code that a saved model carries with the installed version's."""
 
+import itertools
+import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import torch
@@ -9,13 +13,23 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import CONFIG_NAME
 
-from ..base_errors import InputError, brief
+from ..base_config import complete_auto_map
+from ..base_errors import InputError, summarize_error
+from ..base_families import language_model_class
 from ..utils.console import note
-from ..utils.files import PathLike, read_json
-from ..utils.models import context_length, input_device
-from .code import other_code, replace_code
+from ..utils.files import PathLike, read_json, write_text
+from ..utils.models import context_length, host_of, input_device
+from .code import HANDLER, code_for, export_code, module_of
 from .loading import load_model, temporary_offload_folder
 from .source import Source
+
+BACKUP_SUFFIX = ".previous"
+# The names of the files of code that this release or an earlier one may have written. Any other file is the user's.
+OUR_FILES = re.compile(
+    r"errors\.py|attached_encoders\.py|(base|configuration|fast|generation|integrations|kernels|layers|media|modeling"
+    r"|muse_spark|oblivion|omni|processing|qwen3_omni|serving|step3p5|utils)_\w+\.py"
+)
+RENAMED_IN_HANDLER = {"generation_requests": "serving_requests"}  # modules that an earlier release's handler imports
 
 PROBE_TOKENS = 48
 # How far the old and the new code's logits may differ, relative to the spread of the logits.
@@ -29,7 +43,7 @@ def upgrade(model: PathLike) -> Path:
     This runs the folder's own code, which is then kept in `code.previous`.
     """
     folder = model_folder(model)
-    if not other_code(folder):
+    if not outdated_code(folder):
         note(f"{folder} has today's code already.")
         return folder
 
@@ -57,6 +71,60 @@ def model_folder(model: PathLike) -> Path:
     return folder
 
 
+def outdated_code(folder: Path) -> list[Path]:
+    """The files of ours in `folder` that differ from today's, or that today's code no longer has."""
+    current = code_for(folder)
+    ours = [path for path in sorted(folder.glob("*.py")) if OUR_FILES.fullmatch(path.name)]
+    return [path for path in ours if path.read_text(encoding="utf-8", errors="replace") != current.get(path.name)]
+
+
+def backup_path(path: Path) -> Path:
+    """An unused name beside `path`, under which to keep what it holds now."""
+    backup = path.with_name(path.name + BACKUP_SUFFIX)
+    numbers = itertools.count(2)
+    while backup.exists():
+        backup = path.with_name(f"{path.name}{BACKUP_SUFFIX}{next(numbers)}")
+    return backup
+
+
+def replace_code(folder: Path) -> Path:
+    """Give `folder` today's code and no other. Returns the folder in which its earlier code is kept."""
+    backup = backup_path(folder / "code")
+    backup.mkdir()
+    for path in (folder / CONFIG_NAME, *folder.glob("*.py")):
+        shutil.copyfile(path, backup / path.name)
+
+    export_code(folder)
+    _update_handler(folder / HANDLER)
+    _update_auto_map(folder)
+    for path in outdated_code(folder):
+        path.unlink()
+    return backup
+
+
+def _update_handler(handler: Path) -> None:
+    """The user may have edited the endpoint's handler, so only the names of the modules that it imports change."""
+    if not handler.exists():
+        return
+    text = handler.read_text(encoding="utf-8")
+    for old_name, new_name in RENAMED_IN_HANDLER.items():
+        text = text.replace(old_name, new_name)
+    write_text(handler, text)
+
+
+def _update_auto_map(folder: Path) -> None:
+    """Point config.json at the files in which today's code has the model's classes."""
+    fields = read_json(folder / CONFIG_NAME)
+    config = Source(folder).config
+    classes = {cls.__name__: cls for cls in (type(config), language_model_class(config))}
+    for auto_class, reference in fields["auto_map"].items():
+        class_name = reference.rpartition(".")[2]
+        if class_name in classes:
+            fields["auto_map"][auto_class] = f"{module_of(classes[class_name])}.{class_name}"
+    fields["auto_map"] = complete_auto_map(fields["auto_map"], getattr(host_of(config), "vision_config", None))
+    write_text(folder / CONFIG_NAME, json.dumps(fields, indent=2) + "\n")
+
+
 def logits_from_own_code(folder: Path) -> Tensor:
     """The logits for some fixed tokens, from the code that the folder carries."""
     Source(folder).fetch_weights()  # so that damaged weights are not blamed on the code
@@ -70,7 +138,7 @@ def logits_from_own_code(folder: Path) -> Tensor:
             )
             return _probe_logits(model)
     except Exception as error:
-        raise InputError(f"{folder} does not load with its own code: {brief(error)}") from None
+        raise InputError(f"{folder} does not load with its own code: {summarize_error(error)}") from None
 
 
 @torch.no_grad()
@@ -80,6 +148,3 @@ def _probe_logits(model: PreTrainedModel) -> Tensor:
     # Special tokens, such as the placeholders of media, lie at the ends of a vocabulary.
     ids = torch.randint(vocab_size // 8, vocab_size // 2, (1, length), generator=torch.Generator().manual_seed(0))
     return model(ids.to(input_device(model)), use_cache=False).logits.float().cpu()
-
-
-own_logits = logits_from_own_code  # RENAMED

@@ -114,6 +114,3 @@ def overwrite_tensors(draft: Source, tensors: dict[str, Tensor]) -> None:
         with draft.require(filename).open("r+b") as file:
             file.seek(tensor_byte_ranges(file)[name].start)
             file.write(raw_bytes.numpy().tobytes())
-
-
-overwrite = overwrite_tensors  # RENAMED

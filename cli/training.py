@@ -113,7 +113,7 @@ def evaluate(
     if as_json:
         print(json.dumps(result))
         return
-    from ..evaluating.evaluation import describe  # it imports PyTorch, which `--help` must not wait for
+    from ..evaluating.results import describe  # it imports PyTorch, which `--help` must not wait for
 
     print(describe(result))
 

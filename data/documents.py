@@ -16,8 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..base_errors import InputError
-from ..base_private import name_some
+from ..base_errors import InputError, summarize_names
 from ..utils.console import format_bytes, note
 from .files import PIECE_CHARACTERS, Record
 from .forms import Document, RecordReader
@@ -137,7 +136,7 @@ class Documents:
         if tally.blank_records:
             sentences.append(f"Skipped {tally.blank_records:,} blank.")
         if tally.unread_columns:
-            sentences.append(f"Columns not read: {name_some(tally.unread_columns)}.")
+            sentences.append(f"Columns not read: {summarize_names(tally.unread_columns)}.")
         return " ".join(sentences)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from ..utils.files import link, parse_json
 from .forms import FORM_COLUMNS, Document, list_columns
 from .json_stream import JsonStream
@@ -63,7 +63,7 @@ def read_file(path: Path, column: str | None) -> Iterator[Record]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is cut off or damaged: {brief(error)}.") from None
+        raise InputError(f"{path} is cut off or damaged: {summarize_error(error)}.") from None
 
 
 def read_dataset(dataset: "Dataset | IterableDataset", name: object) -> Iterator[Record]:
@@ -83,7 +83,7 @@ def read_dataset(dataset: "Dataset | IterableDataset", name: object) -> Iterator
         raise  # `read_file` explains these
     except Exception as error:  # each format's library has errors of its own
         place = f" past row {number}" if number else ""
-        raise InputError(f"{name} cannot be read{place}: {brief(error.__cause__ or error)}") from None
+        raise InputError(f"{name} cannot be read{place}: {summarize_error(error.__cause__ or error)}") from None
 
 
 def _without_nulls(value: Any) -> Any:
@@ -208,7 +208,7 @@ def _read_parquet(path: Path, column: str | None) -> Iterator[Record]:
         try:  # streaming keeps no cached copy, which could go stale
             splits = datasets.load_dataset("parquet", data_files=str(plain_path), streaming=True)
         except Exception as error:
-            raise InputError(f"{path} cannot be read: {brief(error.__cause__ or error)}") from None
+            raise InputError(f"{path} cannot be read: {summarize_error(error.__cause__ or error)}") from None
         names: list[str] = []
         for where, row in read_dataset(splits["train"], path):
             if not names:

@@ -27,7 +27,7 @@ from ..base_conversation import (
     simplify_content,
     text_of,
 )
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from ..utils.files import parse_json
 
 JsonObject = dict[str, Any]
@@ -79,12 +79,10 @@ class Document:
             messages.append({**message, "content": content})
         return replace(self, messages=messages)
 
-    words = plain_text  # RENAMED
-
 
 def list_columns(names: list[str]) -> str:
     """Column names for an error message, cut short if there are many."""
-    return brief(Exception(names), 100)
+    return summarize_error(Exception(names), 100)
 
 
 class RecordReader:

@@ -229,6 +229,3 @@ def _naming_place(document: Document) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{document.where}: {error}") from None
-
-
-Row = TokenRow  # RENAMED

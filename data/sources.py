@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..base_errors import InputError, brief
-from ..base_private import name_some
+from ..base_errors import InputError, summarize_error, summarize_names
 from ..utils.console import note
 from .files import RECORD_SUFFIXES, Record, format_suffix, is_gzipped, read_dataset, read_file
 
@@ -112,7 +111,7 @@ def _load(name: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
     except Exception as error:  # `datasets` passes on the errors of many libraries
-        raise InputError(f"{name} cannot be read as a data set: {brief(error)}") from None
+        raise InputError(f"{name} cannot be read as a data set: {summarize_error(error)}") from None
 
 
 def _read_split(dataset: Any, wanted: DataName, held_out: bool) -> Iterator[Record]:
@@ -137,7 +136,7 @@ def _choose_split(splits: Mapping[str, Split], wanted: DataName, held_out: bool)
         raise InputError(f"{wanted.name} has the splits {names}. Name one, as in {wanted.name}@{names[0]}.")
     chosen = present[0]
     if len(splits) > 1:
-        others = name_some(str(split) for split in splits if split != chosen)
+        others = summarize_names(str(split) for split in splits if split != chosen)
         note(f"{wanted.name}: reading the split {chosen}, and not {others}.")
     return splits[chosen]
 
@@ -173,7 +172,7 @@ def _data_files(folder: Path) -> list[Path]:
         if (is_dataset and DESCRIPTION_FILE.fullmatch(path.name)) or _is_binary(path):
             skipped.add(path)
     if skipped:
-        note(f"Skipped {name_some(path.name for path in skipped)} in {folder}, as binary or as about the data.")
+        note(f"Skipped {summarize_names(path.name for path in skipped)} in {folder}, as binary or as about the data.")
     return [path for path in files if path not in skipped]
 
 

@@ -182,6 +182,3 @@ def _measure_donor(
         windows = tokenize_windows(documents, maker, lambda document: document.with_only(media_kinds))
         scores = score(model, maker, windows, f"Scoring {donor.credit}", batch_size)
     _add_figures(result, scores, model.num_parameters(), ms_per_token(model))
-
-
-from .results import comparison, describe  # MOVED  # noqa: E402, F401

@@ -130,6 +130,3 @@ def _without_breaks_after_turns(labels: Tensor, tokenizer: PreTrainedTokenizerBa
         if follows_special_token and tokenizer.decode([last_id]).isspace():
             padded[row, previous + 1] = IGNORED
     return padded[:, :-1].contiguous()
-
-
-parts_of = tokenize_windows  # RENAMED

@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 import oblivion
-from oblivion.evaluating.evaluation import describe
+from oblivion.evaluating.results import describe
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = [

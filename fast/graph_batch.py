@@ -1,4 +1,4 @@
-"""Continuous batching's steps of one token a row, as replays of CUDA graphs. base_batching.py calls this.
+"""Continuous batching's steps of one token a row, as replays of CUDA graphs. integrations/batching.py calls this.
 
 All requests keep their keys and values in one pool of pages, which has a slot for each token. A step comes as rows with
 padding on the left, and with the slot of every column. A graph fits one shape only, so the numbers of rows and of
@@ -7,21 +7,17 @@ columns are rounded up to powers of two.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DummyLayer, StaticLayer
 
+from ..integrations.batching import LayerPages, Span
 from .graph_cache import GRAPH_TOKENS, GraphCacheLayer, Paging
 from .graph_capture import Inputs, StepGraphs, can_capture
 from .switch import fast_paths_on
-
-# One request in a step: where its new tokens start and end, and where its keys start and end.
-Span = TypeVar("Span", bound=tuple[int, int, int, int])
-# One layer's keys and values in the pool, each [slots, heads, head size]. It is empty if the layer caches nothing.
-LayerPages = Sequence[Tensor]
 
 
 class PagedLayer(GraphCacheLayer):
@@ -81,8 +77,7 @@ class BatchGraphs:
         `spans` has the longest request first. Spare rows repeat the shortest.
         """
         spare_rows = _next_power_of_two(len(spans)) - len(spans)
-        _, _, key_start, key_end = spans[0]
-        columns = max(_next_power_of_two(key_end - key_start), GRAPH_TOKENS)
+        columns = max(_next_power_of_two(spans[0].keys), GRAPH_TOKENS)
         return spans + [spans[-1]] * spare_rows, columns
 
     def __call__(self, **inputs: Tensor) -> Tensor:
@@ -100,6 +95,4 @@ def _forward(model: PreTrainedModel, pages: Sequence[LayerPages], inputs: Inputs
     paging = Paging(slots, first_columns=(~inputs["attention_mask"]).sum(1))
     filled = slots.new_full((), slots.shape[1] - 1)  # all columns but the new token's
     layers = [PagedLayer(layer_pages, paging, filled) if layer_pages else DummyLayer() for layer_pages in pages]
-    cache = Cache(layers=layers)
-    cache.is_private = True
-    return model(**model_inputs, cache=cache, logits_to_keep=1).logits[:, -1]
+    return model(**model_inputs, cache=Cache(layers=layers), logits_to_keep=1).logits[:, -1]

@@ -65,7 +65,7 @@ kept_workspaces: WeakKeyDictionary[nn.Module, Workspace] = WeakKeyDictionary()
 
 
 def _fingerprint(model: PreTrainedModel, cache: Cache) -> Fingerprint | None:
-    if not isinstance(model, nn.Module):  # a draft layer's wrapper, which lasts for one call
+    if not isinstance(model, PreTrainedModel):  # a draft layer's wrapper, which lasts for one call
         return None
     if any(type(layer) is LinearAttentionLayer for layer in cache.layers):  # the graph holds this cache's own states
         return None
@@ -266,12 +266,12 @@ class GraphDecoder:
 def _cache_suits_graphs(cache: Cache | None, drafts: bool) -> bool:
     if cache is None or type(cache) is not DynamicCache or cache.offloading:
         return False
-    layer_classes = {type(layer) for layer in cache.layers}
+    layer_classes = {type(layer) for layer in cache.layers if not isinstance(layer, DummyLayer)}
     if drafts:  # a graph cannot roll a recurrent layer back when a draft is rejected
-        return layer_classes <= {*ATTENTION_LAYERS, DummyLayer}
+        return layer_classes <= set(ATTENTION_LAYERS)
     if any(getattr(layer, "record_past", False) for layer in cache.layers):  # someone means to roll it back
         return False
-    return layer_classes <= {*ATTENTION_LAYERS, DummyLayer, LinearAttentionLayer}
+    return layer_classes <= {*ATTENTION_LAYERS, LinearAttentionLayer}
 
 
 def _needs_outputs_that_graphs_lack(drafter: CandidateGenerator) -> bool:
@@ -290,6 +290,3 @@ def _pad_inputs(inputs: Inputs, tokens: int) -> None:
     inputs["position_ids"] = torch.cat([position_ids, later_positions], dim=-1)
     if "logits_to_keep" in inputs:
         inputs["logits_to_keep"] = tokens
-
-
-_kept = kept_workspaces  # RENAMED

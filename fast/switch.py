@@ -115,6 +115,3 @@ def retry_without_kernels(function: Callable[Params, Result]) -> Callable[Params
             return function(*args, **kwargs)
 
     return call
-
-
-WIDE = MIN_LAYER_NORM_WIDTH  # RENAMED

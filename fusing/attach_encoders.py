@@ -21,8 +21,7 @@ from transformers import (
 )
 
 from ..base_config import require
-from ..base_errors import InputError, as_input_error
-from ..base_private import name_some
+from ..base_errors import InputError, as_input_error, summarize_names
 from ..checkpoints.source import Source, processor_class
 from ..configuration_attached import AttachedConfig
 from ..modeling_attached import WHISPER_STRIDE, AudioEncoder, VisionEncoder
@@ -142,7 +141,7 @@ def _load_stock_encoder(source: Source, modality: str, like: PreTrainedModel) ->
     needed = {prefix + name for name in like.state_dict()}
     missing = needed.intersection(loading_info["missing_keys"])
     if missing:
-        raise InputError(f"{source.name} lacks tensors that its config calls for: {name_some(missing)}.")
+        raise InputError(f"{source.name} lacks tensors that its config calls for: {summarize_names(missing)}.")
     return whole_model.get_submodule(path).float()
 
 

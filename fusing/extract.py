@@ -108,6 +108,3 @@ def _require_unchanged_copies(fusion: Reader, copies: Copies) -> None:
                     )
                 parent.checksum.add(name, original)
                 advance(1)
-
-
-RECIPE = RECIPE_FILE  # RENAMED

@@ -28,7 +28,7 @@ from ..base_errors import InputError
 from ..base_families import language_model_class
 from ..checkpoints.loading import build_on_meta
 from ..configuration_oblivion import SeamConfig
-from ..oblivion_block import SkippedLayer, with_stream
+from ..oblivion_block import LayerInputs, LayerOutput, SkippedLayer, with_input_stream, with_stream
 from ..oblivion_seam import rms_norm
 from ..utils.console import progress
 from .alignment import AlignedText, Targets
@@ -205,16 +205,12 @@ def _running_only(
         yield
 
 
-def _replace_input(
-    block_input: Tensor, layer: nn.Module, args: tuple, kwargs: dict[str, Any]
-) -> tuple[tuple, dict[str, Any]]:
+def _replace_input(block_input: Tensor, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> LayerInputs:
     stream = block_input[None].to(layer_input(args, kwargs))
-    if args:
-        return (stream, *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": stream}
+    return with_input_stream(args, kwargs, stream)
 
 
-def _map_output(exit_map: Tensor, layer: nn.Module, args: tuple, output: Tensor | tuple) -> Tensor | tuple:
+def _map_output(exit_map: Tensor, layer: nn.Module, args: tuple, output: LayerOutput) -> LayerOutput:
     def apply_map(stream: Tensor) -> Tensor:
         return F.linear(rms_norm(stream), exit_map.to(stream.device)).to(stream.dtype)
 

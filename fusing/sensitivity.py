@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checkpoints.loading import fast_precision
-from ..oblivion_block import with_stream
+from ..oblivion_block import LayerOutput, with_stream
 from ..oblivion_seam import rms_norm
 from ..utils.console import progress
 from .alignment import AlignedText
@@ -86,7 +86,7 @@ def _advised_loss(trial: Trial, layer: int, text: AlignedText, advice: Tensor) -
         typical_spread = stream[0].float().std(0, correction=0).median()
         return stream + typical_spread * advice.to(stream)
 
-    def hook(module: nn.Module, args: tuple, output: Tensor | tuple) -> Tensor | tuple:
+    def hook(module: nn.Module, args: tuple, output: LayerOutput) -> LayerOutput:
         return with_stream(output, add_advice)
 
     with decoder_layers(trial.host)[layer].register_forward_hook(hook):

@@ -26,7 +26,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..base_chat import bos_ids
 from ..configuration_oblivion import SeamConfig
-from ..oblivion_tokens import PIECES
+from ..oblivion_tokens import MAX_PIECES
 from .vocabulary import Vocabulary
 
 NO_PIECE = -1  # pads a row of pieces
@@ -89,15 +89,15 @@ class _VocabularyMatch:
         return None
 
     def pieces(self) -> list[list[int]]:
-        """For each host token, the donor tokens that are read in its place, padded to `PIECES`."""
+        """For each host token, the donor tokens that are read in its place, padded to `MAX_PIECES`."""
         special_pieces = self._special_pieces()
         rows = []
         for host_id, spelling in enumerate(self.donor_spellings):
             pieces = special_pieces.get(host_id) or spelling
             if not pieces:
                 pieces = [0]  # a mean needs at least one embedding
-            pieces = pieces[-PIECES:]
-            rows.append(pieces + [NO_PIECE] * (PIECES - len(pieces)))
+            pieces = pieces[-MAX_PIECES:]
+            rows.append(pieces + [NO_PIECE] * (MAX_PIECES - len(pieces)))
         return rows
 
     def _special_pieces(self) -> dict[int, list[int]]:

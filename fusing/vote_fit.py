@@ -1,177 +1,292 @@
-"""Fits how much each vote weighs. One pass without gradients leaves features on disk, for a small regression.
+"""Fits the weight of each vote: how far a fusion trusts a donor's prediction over its host's, token by token.
 
-A vote's weight is a sigmoid of a linear map. Its penalty is the one that scores best on rows that were kept aside.
+The weight is a sigmoid of a linear map of some features (see oblivion_vote.py). Neither model has to learn, so one pass
+over the data without gradients is enough. It leaves the features on disk, and a regularised regression fits the map to
+them. The strength of the regulariser is the one that scores best on rows that are held out.
 """
 
 import itertools
 import random
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..base_errors import InputError
-from ..base_loss import IGNORED, cap_logits, tokens_in_a_piece
+from ..base_loss import IGNORED
 from ..checkpoints.loading import fast_precision
 from ..data.forms import Document
-from ..data.rows import Row, RowMaker
-from ..oblivion_vote import CONFIDENCES, Ballot, Vote
+from ..data.rows import RowMaker, TokenRow
+from ..modeling_oblivion import Gates, OblivionForCausalLM
+from ..oblivion_vote import CONFIDENCE_FEATURES, MIN_PROBABILITY, Ballot, cast_ballots, tokens_per_vote_chunk
 from ..utils.console import note, progress
 from ..utils.models import on_device_of
 from .alignment import TEXT_CHARACTERS
 
-PENALTIES = (1e5, 1e4, 1e3, 1e2)  # on the weights of the states, against a loss that is summed over tokens
-START = (0.0, -4.0)  # the biases for plain text, and for text after media, which the donor cannot see
-KEPT_ASIDE = 5  # one row in this many
-CHUNK = 4096  # tokens in a file
-Chunk = dict[str, Tensor]
+# L2 penalties on the weights of the hidden states, strongest first, against a loss that is summed over tokens.
+PENALTIES = (1e5, 1e4, 1e3, 1e2)
+# The prior for the map's two biases: an even mix on plain text, and almost none of the donor after media.
+PRIOR_BIASES = (0.0, -4.0)
+HOLD_OUT_EVERY = 5  # rows
+TOKENS_PER_FILE = 4096
+
+# The tensors that are kept for some tokens: `after_media`, `held_out`, and `<seam>.ratio`, `.weight` and `.features`.
+Samples = dict[str, Tensor]
+
+
+class LabelBallots(NamedTuple):
+    """The votes on a chunk of labelled tokens. Each ballot's `ratio` is [tokens, 1], for the label alone."""
+
+    ballots: dict[str, Ballot]
+    after_media: Tensor  # [tokens, 1]
+
+
+class Split(Enum):
+    """Which of the collected rows a loss is taken over."""
+
+    TRAIN = auto()
+    HELD_OUT = auto()
+    ALL = auto()
 
 
 @torch.no_grad()
-def ballots_of(model: PreTrainedModel, batch: Row, **options: object) -> Iterator[tuple[Tensor, dict[str, Ballot]]]:
-    """For pieces of the labelled tokens: the body's states, and each vote's ballot on the label alone."""
+def label_ballots(model: OblivionForCausalLM, batch: dict[str, Any], gates: Gates) -> Iterator[LabelBallots]:
+    """Run the model on a batch with `labels`, and yield how each donor voted on the labels, a chunk at a time."""
+    inputs = {name: value for name, value in batch.items() if name != "labels"}
+    vote_inputs = model.base_model(**inputs, gates=gates, use_cache=False).vote_inputs
+    if vote_inputs is None:  # every vote's gate is closed
+        return
     targets = batch["labels"][:, 1:]
-    body = model.base_model(**{key: x for key, x in batch.items() if key != "labels"}, use_cache=False, **options)
-    scored, size = (targets != IGNORED).cpu(), tokens_in_a_piece(8 * model.config.vocab_size)
-    pieces = zip(body.last_hidden_state[:, :-1][scored].split(size), targets[scored].split(size), strict=True)
-    for states, chosen in pieces if body.voters else ():
-        logits = model.get_output_embeddings()(states[:, : model.config.hidden_size])
-        votes = [model.seams[name].vote for name in body.voters]
-        cast = Vote.ballots(votes, cap_logits(logits, **model.config.head or {}), states)
-        picked = (x._replace(ratio=x.ratio.gather(1, chosen[:, None].to(x.ratio.device))) for x in cast)
-        yield states, dict(zip(body.voters, picked, strict=True))
+    has_label = (targets != IGNORED).cpu()
+    labelled_inputs = vote_inputs.map(lambda tensor: tensor[:, :-1][has_label])
+
+    chunk_size = tokens_per_vote_chunk(model.config.vocab_size)
+    for chunk, labels in zip(labelled_inputs.split(chunk_size), targets[has_label].split(chunk_size), strict=True):
+        ballots = cast_ballots(model.votes, model.host_logits(chunk.host_states), chunk)
+        for name, ballot in ballots.items():
+            label_ratio = ballot.ratio.gather(1, labels[:, None].to(ballot.ratio.device))
+            ballots[name] = ballot._replace(ratio=label_ratio)
+        yield LabelBallots(ballots, chunk.after_media)
 
 
-def _rows(maker: RowMaker, documents: list[Document], tokens: int) -> Iterator[Row]:
-    """From all over the documents, until they hold so many tokens."""
-    places = [(x, at) for x in documents for at in range(0, 1 if x.prompt else len(x.text) or 1, TEXT_CHARACTERS)]
-    random.Random(0).shuffle(places)
-    for document, at in places:
-        if document.text and not document.prompt:
-            unfinished = document.unfinished or at + TEXT_CHARACTERS < len(document.text)
-            document = replace(document, text=document.text[at : at + TEXT_CHARACTERS], unfinished=unfinished)
-        for row in maker.rows([document], allow_none=True):
-            if (tokens := tokens - len(row["input_ids"])) < 0:
-                row = row | {key: row[key][:tokens] for key in ("input_ids", "labels")}
-                yield from [row] * ("messages" not in row and bool((row["labels"][1:] != IGNORED).any()))
-                return
+def fit_votes(
+    model: OblivionForCausalLM, names: list[str], maker: RowMaker, documents: list[Document], tokens: int
+) -> dict[str, Tensor]:
+    """Fit the votes of the seams in `names` on up to `tokens` tokens. Returns their tensors, by name in `model`."""
+    rows = _take_tokens(_shuffled_rows(maker, documents), tokens)
+    batches = (maker.collate([row]) for row in rows)
+    with tempfile.TemporaryDirectory() as folder:
+        files = _write_samples(_collect_samples(model, names, batches, tokens), Path(folder))
+        if not files:
+            raise InputError("The data has no token to predict within calibration_tokens.")
+        regression = _Regression(list(model.seams), names, files)
+        regression.fit(_choose_penalty(regression), Split.ALL)
+
+    _, media_tokens = regression.counts
+    message = f"Fitted the votes on {int(regression.counts.sum()):,} tokens."
+    if model.config.tracks_media and not media_tokens:
+        message += " They stay silent after media, of which the data has none."
+    note(message)
+
+    tensors = {}
+    for name in names:
+        weight, bias = regression.linear_map(name)
+        tensors[f"seams.{name}.vote.weigh.weight"] = weight.detach()
+        tensors[f"seams.{name}.vote.weigh.bias"] = bias.detach()
+        tensors[f"seams.{name}.vote.share"] = (regression.counts > 0).float()  # silent on a kind of text never seen
+    return tensors
+
+
+def _shuffled_rows(maker: RowMaker, documents: list[Document]) -> Iterator[TokenRow]:
+    """Rows from all over the documents. Long texts are shuffled in passages, so that no single one fills the budget."""
+    passages = []
+    for document in documents:
+        is_plain_text = bool(document.text) and not document.prompt
+        if not is_plain_text:
+            passages.append(document)
+            continue
+        for start in range(0, len(document.text), TEXT_CHARACTERS):
+            end = start + TEXT_CHARACTERS
+            unfinished = document.unfinished or end < len(document.text)
+            passages.append(replace(document, text=document.text[start:end], unfinished=unfinished))
+    random.Random(0).shuffle(passages)
+    for passage in passages:
+        yield from maker.rows([passage], allow_none=True)
+
+
+def _take_tokens(rows: Iterable[TokenRow], budget: int) -> Iterator[TokenRow]:
+    """Yield rows until they hold `budget` tokens. The last one is truncated to fit, unless it has media."""
+    for row in rows:
+        length = len(row["input_ids"])
+        if length <= budget:
+            budget -= length
             yield row
+            continue
+        last = row.copy()
+        last["input_ids"] = row["input_ids"][:budget]
+        last["labels"] = row["labels"][:budget]
+        has_media = "messages" in row
+        if not has_media and (last["labels"][1:] != IGNORED).any():
+            yield last
+        return
 
 
-def _collect(model: PreTrainedModel, names: list[str], batches: Iterator[Row], folder: Path, tokens: int) -> list[Path]:
-    files, waiting = list[Path](), list[Chunk]()
-
-    def flush() -> None:
-        files.append(folder / str(len(files)))
-        save_file({key: torch.cat([chunk[key] for chunk in waiting]) for key in waiting[0]}, files[-1])
-        waiting.clear()
-
+def _collect_samples(
+    model: OblivionForCausalLM, names: list[str], batches: Iterable[dict[str, Any]], tokens: int
+) -> Iterator[list[Samples]]:
+    """For each batch, what the regression needs. Features are kept only for the votes in `names`, which are fitted."""
+    open_gates: Gates = dict.fromkeys(names, 1.0)
     with progress("Reading with both parents", tokens) as advance:
         for number, batch in enumerate(batches, 1):
-            batch = on_device_of(model, batch)
             with fast_precision(model):
-                found = list(ballots_of(model, batch, gates=dict.fromkeys(names, 1.0)))
-            for states, ballots in found:
-                chunk = {
-                    "after_media": states[:, -1:].long(),
-                    "aside": torch.full((len(states),), number % KEPT_ASIDE == 0),
-                }
-                for name, ballot in ballots.items():
-                    chunk |= {f"{name}.ratio": ballot.ratio, f"{name}.weight": ballot.weight}
-                    chunk |= {f"{name}.features": ballot.features.half()} if name in names else {}
-                waiting.append({key: x.cpu() for key, x in chunk.items()})
-            if sum(len(chunk["aside"]) for chunk in waiting) >= CHUNK:
-                flush()
+                chunks = list(label_ballots(model, on_device_of(model, batch), open_gates))
+            is_held_out = number % HOLD_OUT_EVERY == 0
+            yield [_to_samples(chunk, names, is_held_out) for chunk in chunks]
             advance(batch["input_ids"].numel())
-    if waiting:
-        flush()
+
+
+def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool) -> Samples:
+    samples = {
+        "after_media": chunk.after_media.long(),
+        "held_out": torch.full((len(chunk.after_media),), is_held_out),
+    }
+    for name, ballot in chunk.ballots.items():
+        samples[f"{name}.ratio"] = ballot.ratio
+        samples[f"{name}.weight"] = ballot.weight
+        if name in names:
+            samples[f"{name}.features"] = ballot.features.half()
+    return {key: tensor.cpu() for key, tensor in samples.items()}
+
+
+def _write_samples(batches: Iterable[list[Samples]], folder: Path) -> list[Path]:
+    """Save the samples in files of about `TOKENS_PER_FILE` tokens, so that memory does not grow with the data."""
+    files: list[Path] = []
+    pending: list[Samples] = []
+
+    def write_pending() -> None:
+        files.append(folder / f"{len(files)}.safetensors")
+        save_file({key: torch.cat([samples[key] for samples in pending]) for key in pending[0]}, files[-1])
+        pending.clear()
+
+    for batch in batches:
+        pending += batch
+        if sum(len(samples["held_out"]) for samples in pending) >= TOKENS_PER_FILE:
+            write_pending()
+    if pending:
+        write_pending()
     return files
 
 
 class _Regression:
-    """The maps of all votes, on features that are centred and scaled."""
+    """Fits the maps of several votes together, to the loss of the mix, on features that are standardised.
 
-    def __init__(self, order: Sequence[str], names: Sequence[str], files: list[Path]) -> None:
-        self.order, self.files, self.counts = order, files, torch.zeros(2)
-        sums: dict[str, Tensor | int] = dict.fromkeys(names, 0)
-        for chunk in map(load_file, files):
-            self.counts += chunk["after_media"].flatten().bincount(minlength=2)
+    Args:
+        seam_order: The names of all seams, in the order in which their votes are mixed in.
+        names: The votes to fit. Any other vote keeps the weight that it has.
+        files: The saved `Samples`.
+
+    Attributes:
+        counts: How many tokens there are of plain text, and how many after media.
+        coefficients: For each vote, [2, features + 1]. A row is one kind of text, and the last column is the bias.
+    """
+
+    def __init__(self, seam_order: Sequence[str], names: Sequence[str], files: list[Path]) -> None:
+        self.seam_order = seam_order
+        self.files = files
+
+        self.counts = torch.zeros(2)
+        sums = {name: torch.zeros((), dtype=torch.float64) for name in names}
+        square_sums = dict(sums)
+        for samples in map(load_file, files):
+            self.counts += samples["after_media"].flatten().bincount(minlength=2)
             for name in names:
-                x = chunk[f"{name}.features"].double()
-                sums[name] = sums[name] + torch.stack([x.sum(0), x.square().sum(0)])
-        moments = {name: x / self.counts.sum() for name, x in sums.items()}
-        self.mean = {name: x[0].float() for name, x in moments.items()}
-        self.spread = {name: (x[1] - x[0] ** 2).clamp_min(1e-4).sqrt().float() for name, x in moments.items()}
-        self.maps = {name: torch.zeros(2, len(self.mean[name]) + 1, requires_grad=True) for name in names}
+                features = samples[f"{name}.features"].double()
+                sums[name] = sums[name] + features.sum(0)
+                square_sums[name] = square_sums[name] + features.square().sum(0)
 
-    def plain(self, name: str) -> tuple[Tensor, Tensor]:
-        """A map's weight and bias for the features as they come."""
-        weight = self.maps[name][:, :-1] / self.spread[name]
-        return weight, torch.tensor(START) + self.maps[name][:, -1] - weight @ self.mean[name]
+        self.mean: dict[str, Tensor] = {}
+        self.std: dict[str, Tensor] = {}
+        self.coefficients: dict[str, Tensor] = {}
+        for name in names:
+            mean = sums[name] / self.counts.sum()
+            variance = square_sums[name] / self.counts.sum() - mean**2
+            self.mean[name] = mean.float()
+            self.std[name] = variance.clamp_min(1e-4).sqrt().float()
+            self.coefficients[name] = torch.zeros(2, len(mean) + 1, requires_grad=True)
 
-    def losses(self, aside: bool | None) -> Iterator[Tensor]:
-        """For each file, the summed loss beside the host's: of the rows kept aside, of the others, or of all."""
-        for chunk in map(load_file, self.files):
-            factor = torch.ones(())
-            for name in (name for name in self.order if f"{name}.ratio" in chunk):
-                weight = chunk[f"{name}.weight"]  # a vote that is trained already stays as it is
-                if name in self.maps:
-                    logits = torch.nn.functional.linear(chunk[f"{name}.features"].float(), *self.plain(name))
-                    weight = logits.gather(1, chunk["after_media"]).sigmoid()
-                factor = (1 - weight) * factor + weight * chunk[f"{name}.ratio"]
-            yield -factor[slice(None) if aside is None else chunk["aside"] == aside].clamp_min(1e-30).log().sum()
+    def linear_map(self, name: str) -> tuple[Tensor, Tensor]:
+        """A vote's weight and bias for features that are not standardised, as the model computes them."""
+        coefficients = self.coefficients[name]
+        weight = coefficients[:, :-1] / self.std[name]
+        bias = torch.tensor(PRIOR_BIASES) + coefficients[:, -1] - weight @ self.mean[name]
+        return weight, bias
+
+    def losses(self, split: Split) -> Iterator[Tensor]:
+        """For each file, the mix's loss less the host's, summed over the tokens of `split`."""
+        for samples in map(load_file, self.files):
+            factor = self._mix_factor(samples)
+            if split is Split.HELD_OUT:
+                factor = factor[samples["held_out"]]
+            elif split is Split.TRAIN:
+                factor = factor[~samples["held_out"]]
+            yield -factor.clamp_min(MIN_PROBABILITY).log().sum()
 
     @torch.enable_grad()
-    def fit(self, penalty: float, aside: bool | None) -> None:
-        """Go on from the maps as they are."""
-        optimizer = torch.optim.LBFGS(list(self.maps.values()), max_iter=40, line_search_fn="strong_wolfe")
-        count = self.counts.sum()
+    def fit(self, penalty: float, split: Split) -> None:
+        """Minimise the penalised loss on `split`, starting from the coefficients as they are."""
+        optimizer = torch.optim.LBFGS(list(self.coefficients.values()), max_iter=40, line_search_fn="strong_wolfe")
+        tokens = self.counts.sum()
 
-        def total() -> Tensor:
+        def objective() -> Tensor:
             optimizer.zero_grad()
-            priors = (
-                (penalty * x[:, : -1 - CONFIDENCES].square().sum() + x[:, -1 - CONFIDENCES :].square().sum()) / 2
-                for x in self.maps.values()
-            )
-            found = torch.zeros(())
-            for part in itertools.chain(priors, self.losses(aside)):
-                (part / count).backward()
-                found += part.detach() / count
-            return found
+            total = torch.zeros(())
+            # A backward pass for each term, so that only one file is in memory at a time.
+            for term in itertools.chain(self._penalties(penalty), self.losses(split)):
+                (term / tokens).backward()
+                total += term.detach() / tokens
+            return total
 
-        optimizer.step(total)
+        optimizer.step(objective)
+
+    def _mix_factor(self, samples: Samples) -> Tensor:
+        """The mix's probability of each label, over the host's."""
+        factor = torch.ones(())
+        for name in self.seam_order:
+            if f"{name}.ratio" not in samples:  # this seam does not vote
+                continue
+            if name in self.coefficients:
+                scores = F.linear(samples[f"{name}.features"].float(), *self.linear_map(name))
+                weight = scores.gather(1, samples["after_media"]).sigmoid()
+            else:
+                weight = samples[f"{name}.weight"]
+            factor = (1 - weight) * factor + weight * samples[f"{name}.ratio"]
+        return factor
+
+    def _penalties(self, penalty: float) -> Iterator[Tensor]:
+        """The many weights of the hidden states get `penalty`. The few of the confidences, and the bias, get 1."""
+        for coefficients in self.coefficients.values():
+            of_states = coefficients[:, : -1 - CONFIDENCE_FEATURES]
+            of_the_rest = coefficients[:, -1 - CONFIDENCE_FEATURES :]
+            yield (penalty * of_states.square().sum() + of_the_rest.square().sum()) / 2
 
 
-def fit_votes(
-    model: PreTrainedModel, names: list[str], maker: RowMaker, documents: list[Document], tokens: int
-) -> dict[str, Tensor]:
-    """The fitted tensors of these seams' votes, by their names in `model`."""
-    batches = (maker.collate([row]) for row in _rows(maker, documents, tokens))
-    with tempfile.TemporaryDirectory() as folder:
-        files = _collect(model, names, batches, Path(folder), tokens)
-        if not files:
-            raise InputError("The data has no token to predict within calibration_tokens.")
-        regression, best = _Regression(list(model.seams), names, files), (torch.inf, PENALTIES[0])
-        for penalty in PENALTIES:
-            regression.fit(penalty, aside=False)
-            with torch.no_grad():
-                score = float(sum(regression.losses(aside=True)))
-            if score >= best[0]:
-                break
-            best = score, penalty
-        regression.fit(best[1], aside=None)
-    plain, media = map(int, regression.counts)
-    silent = " They stay silent after media, of which the data has none." * (model.config.tracks_media and not media)
-    note(f"Fitted the votes on {plain + media:,} tokens.{silent}")
-    tensors: dict[str, Tensor] = {}
-    for name in names:
-        parts = zip(
-            ("weigh.weight", "weigh.bias", "share"), (*regression.plain(name), regression.counts > 0), strict=True
-        )
-        tensors |= {f"seams.{name}.vote.{key}": x.detach().float() for key, x in parts}
-    return tensors
+def _choose_penalty(regression: _Regression) -> float:
+    """Weaken the penalty for as long as the held-out loss falls."""
+    best_penalty = PENALTIES[0]
+    best_loss = float("inf")
+    for penalty in PENALTIES:
+        regression.fit(penalty, Split.TRAIN)
+        with torch.no_grad():
+            loss = float(sum(regression.losses(Split.HELD_OUT)))
+        if loss >= best_loss:
+            break
+        best_penalty = penalty
+        best_loss = loss
+    return best_penalty

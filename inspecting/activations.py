@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..base_families import find_layers
-from ..base_loss import LOGITS_PER_PIECE
+from ..base_loss import LOGITS_PER_CHUNK
 
 # In inference: copies of a layer's widest input, of its residual stream, and of the host's stream within a seam.
 WIDEST_INPUT_COPIES = 3
@@ -19,7 +19,7 @@ SEAM_COPIES_IN_INFERENCE = 6
 # In training: copies of all that enters and leaves the products of the layer being recomputed, and as above.
 RECOMPUTED_COPIES = 2
 SEAM_COPIES_IN_TRAINING = 8
-BYTES_PER_LOGIT = 14  # in the loss, which takes `LOGITS_PER_PIECE` logits at a time
+BYTES_PER_LOGIT = 14  # in the loss, which takes `LOGITS_PER_CHUNK` logits at a time
 
 
 class ActivationBytes(NamedTuple):
@@ -73,7 +73,7 @@ def estimate_activations(model: PreTrainedModel, tokens: int) -> ActivationBytes
     saved_below_seams = host_config.hidden_size * layers_below_seams
 
     row_bytes = tokens * model.dtype.itemsize
-    loss_bytes = BYTES_PER_LOGIT * min(LOGITS_PER_PIECE, tokens * model.config.get_text_config().vocab_size)
+    loss_bytes = BYTES_PER_LOGIT * min(LOGITS_PER_CHUNK, tokens * model.config.get_text_config().vocab_size)
     return ActivationBytes(
         inference=row_bytes * inference,
         training_all_layers=row_bytes * training + loss_bytes,

@@ -151,6 +151,3 @@ def _cache_bytes(model: nn.Module, context: int) -> int | None:
             states = getattr(layer, kind, {})
             total += sum(state.nbytes for state in states.values() if state is not None)
     return total
-
-
-from .diagram import Stage, stages  # MOVED  # noqa: E402, F401

@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import SpaceCard, SpaceCardData
 from transformers import PreTrainedModel
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from ..checkpoints.code import ROOT
 from ..checkpoints.source import Source
 from ..serving.requests import MAX_MEDIA_BYTES
@@ -60,7 +60,7 @@ def app(
 
         from ..serving.page import STYLE, build_page
     except ImportError as error:
-        raise InputError(f"The page needs the `app` extra: {brief(error)}") from None
+        raise InputError(f"The page needs the `app` extra: {summarize_error(error)}") from None
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     if space is not None:
         options: dict[str, object] = {"gates": gates, "system": system, "device": device, "dtype": dtype}

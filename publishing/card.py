@@ -24,12 +24,12 @@ from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME
 
 from ..base_errors import InputError
-from ..checkpoints.code import HANDLER, backup_name, export_code, other_code, replace_code
+from ..checkpoints.code import HANDLER, export_code
 from ..checkpoints.source import Source
-from ..checkpoints.upgrade import model_folder
+from ..checkpoints.upgrade import backup_path, model_folder, outdated_code, replace_code
 from ..data.documents import Documents
 from ..evaluating.evaluation import compare, evaluate
-from ..fusing.extract import RECIPE
+from ..fusing.extract import RECIPE_FILE
 from ..fusing.fuse import fuse
 from ..inspecting.inspection import inspect
 from ..serving.sampling import Sampling
@@ -121,7 +121,7 @@ def is_extracted(model: object) -> bool:
     if not isinstance(model, str | os.PathLike):
         return False
     folder = Path(model).expanduser()
-    return (folder / RECIPE).is_file() and not (folder / CONFIG_NAME).exists()
+    return (folder / RECIPE_FILE).is_file() and not (folder / CONFIG_NAME).exists()
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def runnable(folder: Path) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="oblivion-") as scratch:
-        yield fuse(folder / RECIPE, Path(scratch, folder.resolve().name))
+        yield fuse(folder / RECIPE_FILE, Path(scratch, folder.resolve().name))
 
 
 def rename_in_card(folder: Path, repo_id: str) -> None:
@@ -230,7 +230,7 @@ def _read_license(name: str, revision: str | None) -> dict[str, str]:
 
 def _add_endpoint(folder: Path, config: PreTrainedConfig) -> None:
     """Write the handler, the code that it runs, and the list of packages that the model needs."""
-    if other_code(folder):  # the examples and results are those of today's code, and the handler needs it too
+    if outdated_code(folder):  # the examples and results are those of today's code, and the handler needs it too
         backup = replace_code(folder)
         note(f"{folder} now has today's code. Its earlier code is kept in {backup}.")
     export_code(folder, endpoint=True)
@@ -265,7 +265,7 @@ def _read_unedited_card(path: Path) -> str | None:
 def _write_with_backup(path: Path, text: str) -> None:
     """Write a file. If one with other contents is there, keep that under another name."""
     if path.exists() and path.read_bytes() != text.encode():
-        backup = backup_name(path)
+        backup = backup_path(path)
         backup.write_bytes(path.read_bytes())
         note(f"The earlier {path.name} is kept as {backup.name}.")
     write_text(path, text)

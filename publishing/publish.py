@@ -16,11 +16,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects, httpx, validate_repo_id
 
-from ..base_errors import InputError, blaming, brief
-from ..checkpoints.code import BACKUP, HANDLER, other_code
+from ..base_errors import InputError, as_input_error, summarize_error
+from ..checkpoints.code import HANDLER
 from ..checkpoints.source import Source
-from ..checkpoints.upgrade import logits_from_own_code, model_folder, upgrade
-from ..fusing.extract import RECIPE
+from ..checkpoints.upgrade import BACKUP_SUFFIX, logits_from_own_code, model_folder, outdated_code, upgrade
+from ..fusing.extract import RECIPE_FILE
 from ..fusing.recipe import read_recipe
 from ..utils.console import note
 from ..utils.files import PathLike
@@ -30,7 +30,7 @@ IGNORE_PATTERNS = [
     ".*",
     "*/.*",
     "*__pycache__*",
-    f"*{BACKUP}*",
+    f"*{BACKUP_SUFFIX}*",
     # Leftovers of training. TensorBoard names the files in runs/ after the machine.
     "checkpoint-*",
     "training/runs/*",
@@ -60,7 +60,7 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
         repo_id: Such as `name/model`. It is created if need be.
         public: Let anyone see it. Without this, a repository that is already public is refused.
     """
-    with blaming("The repository's name"):
+    with as_input_error("The repository's name"):
         validate_repo_id(repo_id)
     if is_extracted(model):
         folder = Path(model).expanduser()
@@ -72,17 +72,19 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
     try:
         return _upload(folder, repo_id, public)
     except HfHubHTTPError as error:
-        message = f"The Hub refused {repo_id}: {brief(error, 200)}"
+        message = f"The Hub refused {repo_id}: {summarize_error(error, 200)}"
         if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             message += " Run `hf auth login` with a token that may write."
         raise InputError(message) from None
     except httpx.TransportError as error:
-        raise InputError(f"The Hub is out of reach: {brief(error, 200)} The same command goes on from here.") from None
+        raise InputError(
+            f"The Hub is out of reach: {summarize_error(error, 200)} The same command goes on from here."
+        ) from None
     except InputError:
         raise
     except (ValueError, yaml.YAMLError) as error:  # this is how huggingface_hub reports a bad card
         raise InputError(
-            f"The Hub refused {folder / README}: {brief(error)} Mend it, or run `oblivion card`."
+            f"The Hub refused {folder / README}: {summarize_error(error)} Mend it, or run `oblivion card`."
         ) from None
 
 
@@ -93,17 +95,17 @@ def _prepare_whole(folder: Path, repo_id: str) -> None:
         raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
     if (folder / README).exists() and (folder / HANDLER).exists():
         return
-    if other_code(folder):  # `card` replaces older code, and `upgrade` first checks that the logits stay the same
+    if outdated_code(folder):  # `card` replaces older code, and `upgrade` first checks that the logits stay the same
         upgrade(folder)
     card(folder, repo_id=repo_id)
 
 
 def _prepare_extracted(folder: Path, repo_id: str) -> None:
     """Prove that anyone can rebuild the fusion, and give it a card if it has none."""
-    for parent in read_recipe(folder / RECIPE).parents():
+    for parent in read_recipe(folder / RECIPE_FILE).parents():
         if Path(parent).expanduser().is_dir():
             raise InputError(
-                f"No one else has the parent {parent}. Publish it, and put its Hub id in {folder / RECIPE}."
+                f"No one else has the parent {parent}. Publish it, and put its Hub id in {folder / RECIPE_FILE}."
             )
     if (folder / README).exists():
         with runnable(folder):  # this rebuilds it, as writing a card would
@@ -159,6 +161,6 @@ def _retry(call: Callable[[], Result]) -> Result:
         except (HfHubHTTPError, httpx.TransportError) as error:
             if isinstance(error, HfHubHTTPError) and error.response.status_code not in TRANSIENT_STATUSES:
                 raise
-            note(f"Trying again in {seconds} s: {brief(error, 120)}")
+            note(f"Trying again in {seconds} s: {summarize_error(error, 120)}")
             time.sleep(seconds)
     return call()

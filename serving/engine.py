@@ -23,8 +23,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProce
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from ..base_batching import batching_manager
-from ..base_errors import brief
+from ..base_errors import summarize_error
+from ..integrations.batching import batching_manager
 from ..utils.console import note
 from ..utils.models import input_device, on_device_of
 from .job import Job, with_logprobs
@@ -78,7 +78,7 @@ class Engine:
         try:
             _run_in_new_thread(self._set_up_batching)
         except Exception as error:  # a family of models that does not fit may raise anything
-            self.why_unbatched = brief(error).removesuffix(" Use `generate`.")
+            self.why_unbatched = summarize_error(error).removesuffix(" Use `generate`.")
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
@@ -187,7 +187,7 @@ class Engine:
                 self._move_out_of_batch(request_id)
         error = manager.background_thread_status.fatal_error
         if error:
-            note(f"Batching has failed, so requests now take turns: {brief(error)}")
+            note(f"Batching has failed, so requests now take turns: {summarize_error(error)}")
 
     def _move_out_of_batch(self, request_id: str) -> None:
         job = self.batched_jobs.pop(request_id, None)

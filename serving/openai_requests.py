@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..base_config import require
 from ..base_conversation import Conversation, Message, Tool, ToolCall, read_tool_call
-from ..base_errors import brief
+from ..base_errors import summarize_error
 from ..utils.models import seams_of
 from .prompts import ModelInputs, PromptEncoder
 from .reply_decoder import ReplyFormat, find_response_template
@@ -52,7 +52,7 @@ def checking(param: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:  # JSON that is nested too deeply raises the second
-        raise APIError(f"{param}: {brief(error)}", param) from None
+        raise APIError(f"{param}: {summarize_error(error)}", param) from None
 
 
 class EncodedPrompt(NamedTuple):
@@ -106,7 +106,7 @@ class GenerationRequest(StrictModel):
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
-            raise APIError(f"The body is not JSON: {brief(error)}") from None
+            raise APIError(f"The body is not JSON: {summarize_error(error)}") from None
         if not isinstance(fields, dict):
             raise APIError("The body should be a JSON object.")
         try:

@@ -12,7 +12,7 @@ from functools import cache
 
 from transformers import PreTrainedModel
 
-from ..base_errors import InputError, brief, require_positive
+from ..base_errors import InputError, require_positive, summarize_error
 from ..checkpoints.loading import load_model, media_processor
 from ..checkpoints.source import Source
 from ..utils.console import note
@@ -54,7 +54,9 @@ def serve(
         from .server import build_app
         from .service import Service
     except ImportError as error:
-        raise InputError(f"Serving needs the `serve` extra, with Transformers 5.27 or later: {brief(error)}") from None
+        raise InputError(
+            f"Serving needs the `serve` extra, with Transformers 5.27 or later: {summarize_error(error)}"
+        ) from None
 
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     name = str(model) if isinstance(model, str | os.PathLike) else source.credit
@@ -78,4 +80,4 @@ def open_listener(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port}: {brief(error)}") from None
+        raise InputError(f"Cannot listen on {host}, port {port}: {summarize_error(error)}") from None

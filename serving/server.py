@@ -17,7 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 from transformers.cli.serving.utils import CancelOnDisconnect, RequestIdMiddleware
 
-from ..base_errors import brief
+from ..base_errors import summarize_error
 from ..utils.console import note
 from .openai_replies import JSONObject
 from .openai_requests import APIError, ChatRequest, CompletionRequest, GenerationRequest
@@ -155,7 +155,7 @@ def _as_api_error(error: BaseException) -> APIError:
     if isinstance(error, HTTPException):
         return APIError(error.detail, status=HTTPStatus(error.status_code))
     if isinstance(error, ValueError):
-        return APIError(brief(error))
-    message = f"A request failed: {type(error).__name__}: {brief(error)}"
+        return APIError(summarize_error(error))
+    message = f"A request failed: {type(error).__name__}: {summarize_error(error)}"
     note(message)
     return APIError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -1,4 +1,9 @@
-"""A fusion's reply as HTML, with each token shaded by the parent that carried it and by what each seam did."""
+"""Shows on the chat page where a fusion's reply came from, as HTML with a colour behind each token.
+
+A fusion is a host model with donor models joined to it. For donors that vote, a token has the colour of the model that
+gave it the most probability. For each seam that adds to the host's residual stream, a token is shaded by how much that
+seam raised or lowered its probability.
+"""
 
 from html import escape
 from itertools import cycle, pairwise
@@ -7,80 +12,117 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedTokenizerBase
 
 from ..base_loss import IGNORED
-from ..fusing.vote_fit import ballots_of
-from .generator import Reply, TextGenerator
+from ..fusing.vote_fit import label_ballots
+from ..modeling_oblivion import OblivionForCausalLM
+from .generator import GeneratedReply, TextGenerator
 
-FULL_SHADE = 3.0  # nats
-BLUE, ORANGE = "37,99,235", "234,88,12"
-DONORS = ORANGE, "22,163,74", "147,51,234", "219,39,119"
+HOST = ""  # the host's key among the names of seams, none of which is empty
+FULL_SHADE = 3.0  # the change in log-probability, in nats, that gets the strongest colour
+MAX_OPACITY = 0.6
+BLUE = "37,99,235"
+ORANGE = "234,88,12"
+GREEN = "22,163,74"
+PURPLE = "147,51,234"
+PINK = "219,39,119"
+DONOR_COLOURS = (ORANGE, GREEN, PURPLE, PINK)
 
 
-def _whole(reply: Reply) -> tuple[dict[str, Any], Tensor]:
-    """The inputs for the prompt and the reply together, and the new tokens."""
-    new = reply.ids[0, reply.inputs["input_ids"].shape[1] :]
-    types = {name: F.pad(x, (0, len(new))) for name, x in reply.inputs.items() if name.endswith("type_ids")}
-    return reply.inputs | types | {"input_ids": reply.ids, "attention_mask": None}, new
+def shaded(generator: TextGenerator, reply: GeneratedReply, gates: dict[str, float]) -> str:
+    """The reply, shaded once for the votes, if there are any, and once for each seam that writes."""
+    model = generator.model
+    words = _token_texts(generator.tokenizer, _new_ids(reply).tolist())
+    blocks = []
+    if model.config.has_votes:
+        blocks.append(_votes_block(list(model.votes), vote_shares(model, reply, gates), words))
+    for name, effects in seam_effects(model, reply, gates).items():
+        blocks.append(_seam_block(name, effects, words))
+    return f'<div id="shades">{"".join(blocks)}</div>'
 
 
 @torch.no_grad()
-def seam_effects(model: PreTrainedModel, reply: Reply, gates: dict[str, float]) -> dict[str, list[float]]:
+def seam_effects(model: OblivionForCausalLM, reply: GeneratedReply, gates: dict[str, float]) -> dict[str, list[float]]:
     """For each seam that writes, how much it raised each new token's log-probability, against its gate at 0."""
-    inputs, new = _whole(reply)
+    names = [seam.name for seam in model.config.seams if seam.writes]
+    if not names:
+        return {}
+    inputs = _full_inputs(reply)
+    new_ids = _new_ids(reply)
 
-    def scores(gates: dict[str, float]) -> Tensor:
-        logits = model(**inputs, gates=gates, use_cache=False, logits_to_keep=len(new) + 1).logits[0, :-1]
-        return logits.float().log_softmax(-1).gather(-1, new[:, None].to(logits.device))[:, 0]
+    def log_probs(gates: dict[str, float]) -> Tensor:
+        logits = model(**inputs, gates=gates, use_cache=False, logits_to_keep=len(new_ids) + 1).logits[0, :-1]
+        return logits.float().log_softmax(-1).gather(-1, new_ids[:, None].to(logits.device))[:, 0]
 
-    writing = [seam.name for seam in model.config.seams if seam.after_layer is not None]
-    given = scores(gates) if writing else torch.zeros(())
-    return {name: (given - scores(gates | {name: 0.0})).tolist() for name in writing}
+    with_all_seams = log_probs(gates)
+    return {name: (with_all_seams - log_probs({**gates, name: 0.0})).tolist() for name in names}
 
 
-def carriers(model: PreTrainedModel, reply: Reply, gates: dict[str, float]) -> dict[str, Tensor]:
-    """Each parent's part of each new token's probability, by seam, with "" for the host."""
-    inputs, new = _whole(reply)
-    labels = F.pad(new[None], (reply.ids.shape[1] - len(new), 0), value=IGNORED)
-    pieces = [ballots for _, ballots in ballots_of(model, inputs | {"labels": labels}, gates=gates)]
-    parts = {"": torch.ones(len(new))}
-    for name in pieces[0] if pieces else ():
-        ratio, weight = (torch.cat([piece[name][n] for piece in pieces])[:, 0].cpu() for n in (0, 1))
-        parts = {other: (1 - weight) * part for other, part in parts.items()} | {name: weight * ratio}
-    return {name: part / sum(parts.values()) for name, part in parts.items()}
+def vote_shares(model: OblivionForCausalLM, reply: GeneratedReply, gates: dict[str, float]) -> dict[str, Tensor]:
+    """For the `HOST` and for each donor that voted, its share of each new token's probability."""
+    new_ids = _new_ids(reply)
+    prompt_length = reply.ids.shape[1] - len(new_ids)
+    labels = F.pad(new_ids[None], (prompt_length, 0), value=IGNORED)
+    chunks = list(label_ballots(model, {**_full_inputs(reply), "labels": labels}, dict(gates)))
+    voters = list(chunks[0].ballots) if chunks else []
+
+    # Each vote in turn takes its weight from all that came before it.
+    parts = {HOST: torch.ones(len(new_ids))}
+    for name in voters:
+        ratio = torch.cat([chunk.ballots[name].ratio for chunk in chunks])[:, 0].cpu()
+        weight = torch.cat([chunk.ballots[name].weight for chunk in chunks])[:, 0].cpu()
+        parts = {earlier: (1 - weight) * part for earlier, part in parts.items()}
+        parts[name] = weight * ratio
+    total = sum(parts.values())
+    return {name: part / total for name, part in parts.items()}
+
+
+def _new_ids(reply: GeneratedReply) -> Tensor:
+    return reply.ids[0, reply.inputs["input_ids"].shape[1] :]
+
+
+def _full_inputs(reply: GeneratedReply) -> dict[str, Any]:
+    """The model's inputs for the prompt and the reply together."""
+    inputs = {**reply.inputs, "input_ids": reply.ids, "attention_mask": None}
+    for name in reply.inputs:
+        if name.endswith("type_ids"):  # the reply is text, whose type is 0
+            inputs[name] = F.pad(reply.inputs[name], (0, len(_new_ids(reply))))
+    return inputs
+
+
+def _token_texts(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[str]:
+    """The text that each token adds. A character that takes several tokens goes to the last of them."""
+    prefixes = [tokenizer.decode(ids[:count], skip_special_tokens=True) for count in range(len(ids) + 1)]
+    prefixes = [text.rstrip("\N{REPLACEMENT CHARACTER}") for text in prefixes]
+    return [longer[len(shorter) :] for shorter, longer in pairwise(prefixes)]
+
+
+def _votes_block(voters: list[str], shares: dict[str, Tensor], words: list[str]) -> str:
+    colours = {HOST: BLUE, **dict(zip(voters, cycle(DONOR_COLOURS), strict=False))}
+    spans = []
+    for index, word in enumerate(words):
+        share, name = max((float(by_token[index]), name) for name, by_token in shares.items())
+        spans.append(_span(word, colours[name], share, title=f"{name or 'host'}: {share:.0%}"))
+    legend = [
+        f'<mark style="background:rgba({colour},0.5)">{escape(name or "host")}</mark>'
+        for name, colour in colours.items()
+    ]
+    return _block(f"Which parent carried each word: {' '.join(legend)}", spans)
+
+
+def _seam_block(name: str, effects: list[float], words: list[str]) -> str:
+    spans = []
+    for word, effect in zip(words, effects, strict=True):
+        colour = ORANGE if effect > 0 else BLUE
+        spans.append(_span(word, colour, abs(effect) / FULL_SHADE, title=f"{effect:+.2f} nats"))
+    return _block(f"The seam {escape(name)} made orange words more likely, and blue ones less", spans)
+
+
+def _block(heading: str, spans: list[str]) -> str:
+    return f"<p>{heading}</p><pre>{''.join(spans)}</pre>"
 
 
 def _span(text: str, colour: str, strength: float, title: str) -> str:
-    style = f"background:rgba({colour},{0.6 * min(1, strength):.2f})"
-    return f'<span title="{escape(title)}" style="{style}">{escape(text)}</span>'
-
-
-def shaded(generator: TextGenerator, reply: Reply, gates: dict[str, float]) -> str:
-    """One block for the votes, if there are any, and one for each seam that writes."""
-    model, new, blocks = generator.model, _whole(reply)[1].tolist(), []
-    starts = [new[:count] for count in range(len(new) + 1)]
-    texts = [generator.tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd") for ids in starts]
-    words = [after[len(before) :] for before, after in pairwise(texts)]
-    if voters := [seam.name for seam in model.config.seams if seam.votes]:
-        parts, colours = carriers(model, reply, gates), {"": BLUE} | dict(zip(voters, cycle(DONORS), strict=False))
-        leads = [max((float(part[at]), name) for name, part in parts.items()) for at in range(len(new))]
-        spans = [
-            _span(x, colours[name], part, f"{name or 'host'}: {part:.0%}")
-            for x, (part, name) in zip(words, leads, strict=True)
-        ]
-        key = " ".join(
-            f'<mark style="background:rgba({x},0.5)">{escape(name or "host")}</mark>' for name, x in colours.items()
-        )
-        blocks.append((f"Which parent carried each word: {key}", spans))
-    for name, effects in seam_effects(model, reply, gates).items():
-        spans = [
-            _span(word, ORANGE if x > 0 else BLUE, abs(x) / FULL_SHADE, f"{x:+.2f} nats")
-            for word, x in zip(words, effects, strict=True)
-        ]
-        blocks.append((f"The seam {escape(name)} made orange words more likely, and blue ones less", spans))
-    return (
-        '<div id="shades">'
-        + "".join(f"<p>{title}</p><pre>{''.join(spans)}</pre>" for title, spans in blocks)
-        + "</div>"
-    )
+    opacity = MAX_OPACITY * min(1, strength)
+    return f'<span title="{escape(title)}" style="background:rgba({colour},{opacity:.2f})">{escape(text)}</span>'

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base_chat import bos_ids, encode, render
-from ..base_loss import tokens_per_piece
+from ..base_loss import tokens_per_chunk
 from ..data.rows import TokenRow
 from ..utils.console import Advance, note, progress
 from ..utils.models import input_device, seams_of
@@ -67,7 +67,7 @@ class Anchor:
         return [{"input_ids": ids, "labels": ids} for ids in two_passes]
 
     def penalties(self, step: int) -> Iterator[Tensor]:
-        """This rank's part of a step's penalty, in pieces whose logits fit in memory."""
+        """This rank's part of a step's penalty, in chunks whose logits fit in memory."""
         start = math.ceil(step * self.total_rows / self.steps)
         end = math.ceil((step + 1) * self.total_rows / self.steps)
         if start == end:
@@ -80,12 +80,12 @@ class Anchor:
         steps_per_row = min(self.steps / self.total_rows, 1 / TOKEN_SHARE)
         weights = torch.where(row_numbers < end, PENALTY_WEIGHT, 0.0) * world_size() * steps_per_row
 
-        piece_tokens = tokens_per_piece(VOCABULARY_COPIES * self.model.config.vocab_size)
-        piece_rows = max(1, piece_tokens // self.ids.shape[1])
-        for numbers, piece_weights in zip(row_numbers.split(piece_rows), weights.split(piece_rows), strict=True):
+        chunk_tokens = tokens_per_chunk(VOCABULARY_COPIES * self.model.config.vocab_size)
+        chunk_rows = max(1, chunk_tokens // self.ids.shape[1])
+        for numbers, chunk_weights in zip(row_numbers.split(chunk_rows), weights.split(chunk_rows), strict=True):
             ids = self.ids[numbers % len(self.ids)].to(input_device(self.model))
             divergence = self._divergence(ids)
-            yield divergence @ piece_weights.to(divergence)
+            yield divergence @ chunk_weights.to(divergence)
 
     def _divergence(self, ids: Tensor) -> Tensor:
         """Each row's mean KL divergence from the host."""

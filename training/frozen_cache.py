@@ -158,6 +158,6 @@ def cache_first_block(model: PreTrainedModel, rows: list[TokenRow], folder: Path
 
 def _has_fixed_outputs(seam: Seam, host: nn.Module) -> bool:
     """Whether the seam runs layers through `read_block`, and neither they nor anything that feeds them trains."""
-    if seam.config.is_whole or not seam.config.layers:
+    if seam.config.is_whole or seam.input_stitch is None or not seam.config.layers:
         return False
     return not any(_has_trained_weights(module) for module in (host, seam.input_stitch, seam.block))

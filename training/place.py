@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base_errors import InputError, require_positive
-from ..base_private import name_some
+from ..base_errors import InputError, require_positive, summarize_names
 from ..base_sharding import ROUTER_NAMES
 from ..checkpoints.loading import load_model
 from ..checkpoints.reader import Reader
@@ -72,7 +71,7 @@ def place(
         layer_loads = {name: torch.as_tensor(load) for name, load in loads.items()}
     misfits = [name for name, load in layer_loads.items() if load.shape != (expert_counts.get(name),)]
     if misfits:
-        raise InputError(f"These loads fit no layer of {model}: {name_some(misfits)}.")
+        raise InputError(f"These loads fit no layer of {model}: {summarize_names(misfits)}.")
 
     orders = {name: torch.tensor(plan_placement(load, ranks)).flatten() for name, load in layer_loads.items()}
     with new_folder(out) as folder, progress("Writing weights", len(reader.stored())) as advance:

@@ -179,6 +179,3 @@ def add_lora(model: PreTrainedModel, rank: int, seed: int) -> None:
 def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
     """The layers that have an adapter, by name."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "get_delta_weight")}
-
-
-thaw_seams = unfreeze_seams  # RENAMED

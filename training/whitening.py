@@ -156,15 +156,17 @@ def measure(
 ) -> dict[str, Coordinates]:
     """Run the batches, and return the coordinates for each open seam that has an output stitch, by its name."""
     seams: dict[str, Seam] = {}
+    output_stitches: dict[str, nn.Linear] = {}
     for name, seam in model.seams.items():
         if seam.config.gate and seam.config.writes:
             seams[name] = seam
+            output_stitches[name] = seam.output_stitch
     statistics = {name: _SeamStatistics(seam) for name, seam in seams.items()}
 
     with ExitStack() as hooks:
         for name, seam in seams.items():
             hooks.enter_context(seam.register_forward_pre_hook(statistics[name].add_stream))
-            hooks.enter_context(seam.output_stitch.register_forward_pre_hook(statistics[name].add_features))
+            hooks.enter_context(output_stitches[name].register_forward_pre_hook(statistics[name].add_features))
         for batch in batches:
             has_target = batch.pop("labels").roll(-1, dims=1) != IGNORED
             is_not_padding = has_target.flip(1).cummax(1).values.flip(1)  # padding follows the last target
@@ -174,5 +176,5 @@ def measure(
 
     with torch.autocast("cpu", enabled=False):
         return {
-            name: Coordinates(seam.output_stitch, statistics[name], head_maps.get(name)) for name, seam in seams.items()
+            name: Coordinates(stitch, statistics[name], head_maps.get(name)) for name, stitch in output_stitches.items()
         }

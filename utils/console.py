@@ -67,7 +67,3 @@ def svg(width: int, height: int, parts: Sequence[str], anchor: str = "start") ->
     )
     background = '<rect width="100%" height="100%" fill="#fff"/>'
     return "\n".join([root + background, *parts, "</svg>\n"])
-
-
-size = format_bytes  # RENAMED
-table = format_table  # RENAMED

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from ..base_errors import InputError, brief
+from ..base_errors import InputError, summarize_error
 from .console import format_bytes
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
     try:
         return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:
-        raise InputError(f"{path} is missing, cut off or damaged: {brief(error)}.") from None
+        raise InputError(f"{path} is missing, cut off or damaged: {summarize_error(error)}.") from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -134,7 +134,7 @@ def new_folder(out: PathLike) -> Iterator[Path]:
             if os.strerror(errno.ENOSPC) in str(error):
                 raise InputError(f"The disk filled up while writing {out}, so it was not made.") from error
             if "(os error " in str(error):
-                raise InputError(f"{out} cannot be written, so it was not made: {brief(error)}") from error
+                raise InputError(f"{out} cannot be written, so it was not made: {summarize_error(error)}") from error
             raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -159,6 +159,3 @@ def link(original: Path, new: Path) -> None:
         except OSError:
             require_space(new, original.stat().st_size)
             shutil.copyfile(original, new)
-
-
-claimed = lock_folder  # RENAMED

@@ -79,6 +79,3 @@ def require_in_vocabulary(largest_id: int, config: PreTrainedConfig) -> None:
             f"The tokenizer makes token {largest_id:,}, and the model has only {vocab_size:,}. Its embeddings must "
             "grow with `resize_token_embeddings` when tokens are added."
         )
-
-
-require_known = require_in_vocabulary  # RENAMED

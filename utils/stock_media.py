@@ -17,7 +17,7 @@ from transformers import ProcessorMixin
 
 from ..base_chat import AssistantSpans, RenderedChat, assistant_spans, encode, encode_text, render
 from ..base_conversation import Conversation, MediaKind, Messages
-from ..base_errors import InputError, blaming
+from ..base_errors import InputError, as_input_error
 from ..base_loss import IGNORED
 from ..omni_arguments import ARGUMENT_NAMES, MediaByKind, separate_media
 from ..omni_media import MediaSource, Picture, load_audio, load_image, load_video
@@ -92,7 +92,7 @@ class StockProcessor:
     def _make_batch(self, texts: list[RenderedChat], media: list[MediaByKind]) -> dict[str, Tensor]:
         prompts = self._escape_typed_tokens(texts)
         media_arguments = self._load_media(media)
-        with blaming("The model's processor"):
+        with as_input_error("The model's processor"):
             outputs = self.processor(
                 text=[prompt.text for prompt in prompts],
                 **media_arguments,

@@ -189,6 +189,3 @@ class FusionSettings(VerifyAndUpdateConfig):
         require(not unsupported, f"vLLM cannot run a fusion with {' or '.join(unsupported)}.")
         # vLLM would compile each parent's decoder by itself, but the hooks in the host's read state from outside it.
         vllm_config.compilation_config.mode = CompilationMode.NONE
-
-
-as_host = host_config_for_vllm  # RENAMED

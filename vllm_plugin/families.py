@@ -157,6 +157,3 @@ def _list_architectures() -> dict[str, Architecture]:
 
 
 ARCHITECTURES = _list_architectures()
-
-TEXT = TEXT_FAMILIES  # RENAMED
-blank_token = placeholder_substitute  # RENAMED

@@ -82,7 +82,3 @@ def run_layers(family: Family, layers: list[nn.Module], stream: Tensor, position
         accepted = _parameter_names(type(layer).forward)
         output = layer(**{name: value for name, value in offered.items() if name in accepted})
     return _read_stream(family, output)
-
-
-with_stream = edit_output_stream  # RENAMED
-with_input = edit_input_stream  # RENAMED

@@ -4,13 +4,9 @@ A fusion can keep its donors, the models that lend it layers, from acting on suc
 media. One step of vLLM holds only the newest tokens of each request, so the answer has to come from its cache.
 """
 
-from typing import Any
-
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
-
-from ..oblivion_tokens import TokenReader
 
 HEAD_SIZE = 64  # one that every attention backend takes
 
@@ -35,19 +31,3 @@ class MediaMarks(nn.Module):
         queries = marks.new_ones(marks.shape)
         output = self.attention(queries, marks, marks)
         return output[:, 0] > 0.5
-
-
-class ServedReader(TokenReader):
-    """Prepares a call's tokens for donors as `TokenReader` does, for one row that holds a part of each request.
-
-    `marks` is None if the fusion does not need to remember media. The other arguments are `TokenReader`'s.
-    """
-
-    def __init__(self, marks: MediaMarks | None, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.marks = marks
-
-    def _after_media(self) -> Tensor:
-        if self.marks is None:
-            return self.media
-        return self.marks(self.media[0])[None]

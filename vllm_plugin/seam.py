@@ -1,4 +1,7 @@
-"""Our seam around a block of vLLM's layers. Every rank holds all of its stitches."""
+"""A seam in vLLM: our own stitches, token map and vote, around a block of the donor's layers that vLLM builds.
+
+The stitches, which are the small maps between the host's width and the donor's, are whole on every rank.
+"""
 
 from itertools import chain
 from typing import Any
@@ -15,29 +18,34 @@ from .families import Weights
 
 
 class ServedSeam(Seam):
-    """A seam whose block, and whose voter's head, are vLLM's."""
+    """A seam whose block, and whose donor's head if it votes, are vLLM's."""
 
-    block: Any
+    block: Block
 
     def __init__(self, config: SeamConfig, fusion: OblivionConfig, vllm_config: VllmConfig, prefix: str) -> None:
+        # Build our seam without memory, drop the parts that vLLM replaces, and only then allocate the rest.
         with torch.device("meta"):
             super().__init__(config, fusion)
         del self.block
         if self.vote is not None:
             del self.vote.head
         self.to_empty(device=torch.get_default_device())
+
         self.block = Block(config, vllm_config, f"{prefix}.block")
         if self.vote is not None:
-            self.vote.head = self.block.head
+            self.vote.head = self.block.head  # type: ignore[assignment]
 
-    def read_block(self, entering: Tensor, **block_inputs: Any) -> Tensor:
-        return self.block.run_layers(entering, block_inputs["position_ids"])
+    def read_block(self, block_input: Tensor, **stack_inputs: Any) -> Tensor:
+        return self.block.run_layers(block_input, stack_inputs["position_ids"])
 
     def load_weights(self, weights: Weights) -> set[str]:
-        homes = {"block.": f"block.donor.{self.block.family.stack}", "vote.head.": "block.donor.lm_head."}
-
-        def renamed(name: str) -> str:
-            return next((new + name.removeprefix(old) for old, new in homes.items() if name.startswith(old)), name)
-
-        converted = (self.block.family.convert(renamed(name), tensor) for name, tensor in weights)
+        """Load tensors that are named as in our `Seam`, and return the names under which they were loaded."""
+        converted = (self.block.family.convert(self._name_in_vllm(name), tensor) for name, tensor in weights)
         return AutoWeightsLoader(self).load_weights(chain.from_iterable(converted))
+
+    def _name_in_vllm(self, name: str) -> str:
+        if name.startswith("block."):
+            return f"block.donor.{self.block.family.stack}{name.removeprefix('block.')}"
+        if name.startswith("vote.head."):
+            return f"block.donor.lm_head.{name.removeprefix('vote.head.')}"
+        return name

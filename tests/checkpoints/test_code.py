@@ -11,11 +11,11 @@ import pytest
 import tiny
 import torch
 from processes import ROOT, run
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, GenerationConfig, Trainer, TrainingArguments
 
 import oblivion
 from oblivion import InputError
-from oblivion.checkpoints.code import other_code
+from oblivion.checkpoints.upgrade import outdated_code
 
 RELEASE = ROOT / "tests" / "released" / "082526c"
 CLASSES = {"rnj1": "Rnj1", "step3p5": "Step3p5", "muse_spark": "MuseSpark", "qwen3_omni": "Qwen3Omni"}
@@ -50,12 +50,17 @@ def test_a_folder_has_flat_imports_and_no_other_models_class(name, saved, tmp_pa
             assert not {name.partition(".")[0] for name in names} & {"oblivion", "importlib"}
 
 
-@pytest.mark.parametrize(("family", "lines"), [("gpt2", 3100), ("llama", 4400)])  # only Llama has kernels
-def test_a_fusion_of_stock_models_is_small(family, lines, tmp_path):
+@pytest.mark.parametrize("family", ["gpt2", "llama"])  # only Llama has kernels
+def test_a_folder_ships_no_file_that_its_model_never_imports(family, tmp_path):
     config = getattr(tiny, family)()
-    (model := tiny.fusion(config, tiny.seam("cut", config, 1, 2, 1))).save_pretrained(tmp_path)
-    assert sum(text.count("\n") for text in code(tmp_path).values()) < lines
-    assert load(tmp_path).fast_paths() == model.fast_paths()
+    model = tiny.fusion(config, tiny.seam("cut", config, 1, 2, 1))
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    assert loaded.fast_paths() == model.fast_paths()
+    loaded.generate_batch([[20, 21]], GenerationConfig(max_new_tokens=2), progress_bar=False)
+    package = type(loaded).__module__.rpartition(".")[0]
+    imported = {name.rpartition(".")[2] + ".py" for name in sys.modules if name.rpartition(".")[0] == package}
+    assert imported == set(code(tmp_path))
 
 
 def test_the_folders_own_code_has_the_same_fast_paths_and_saves_itself_again(model, tmp_path):
@@ -79,8 +84,8 @@ def test_saving_the_config_again_keeps_the_code(saved, tmp_path):
     ("file", "old", "new"),
     [
         ("fast_sdpa.py", "forward(module, query,", "forward(module, -query,"),
-        ("step3p5_experts.py", "(self, *inputs)\n\n", "(self, *inputs) * 2\n\n"),
-        ("oblivion_body.py", "(stream, self.gates[name],", "(stream, self.gates[name] / 2,"),
+        ("modeling_step3p5.py", "(self, *inputs)\n\n", "(self, *inputs) * 2\n\n"),
+        ("modeling_oblivion.py", "gate = self.gates[name]", "gate = self.gates[name] / 2"),
     ],
     ids=lambda text: text[:12],
 )
@@ -135,7 +140,7 @@ def test_an_upgraded_folder_has_todays_code_alone_and_the_same_logits(older, com
     before, ids = code(older), tiny.ids(1, 9)
     want = load(older).float()(ids).logits
     command("upgrade", older)
-    assert not other_code(older) and "notes.py" in code(older) and code(older / "code.previous") == before
+    assert not outdated_code(older) and "notes.py" in code(older) and code(older / "code.previous") == before
     upgraded = load(shutil.copytree(older, tmp_path / "upgraded"))
     assert upgraded.fast_paths()
     tiny.close(upgraded.float()(ids).logits, want)
@@ -145,7 +150,7 @@ def test_an_upgraded_folder_has_todays_code_alone_and_the_same_logits(older, com
 
 def test_a_folder_whose_code_computes_something_else_is_not_upgraded(saved, tmp_path):
     folder = shutil.copytree(saved("attention_only"), tmp_path / "model")
-    edit(folder / "oblivion_seam.py", "return stream + (gate", "return stream + (0.9 * gate")
+    edit(folder / "oblivion_seam.py", "update = gate * cap", "update = 0.9 * gate * cap")
     before = code(folder)
     for action in (oblivion.upgrade, lambda folder: oblivion.publish(folder, "org/model")):
         with pytest.raises(InputError, match="apart with today's code"):
@@ -155,7 +160,7 @@ def test_a_folder_whose_code_computes_something_else_is_not_upgraded(saved, tmp_
 
 def test_a_card_leaves_one_version_of_the_code(older):
     oblivion.card(older, max_new_tokens=1)
-    assert not other_code(older) and "layers_chunks.py" in code(older / "code.previous")
+    assert not outdated_code(older) and "layers_chunks.py" in code(older / "code.previous")
     assert json.loads((older / "config.json").read_text())["auto_map"]["AutoConfig"] == "configuration_rnj1.Rnj1Config"
     script = "from handler import EndpointHandler; EndpointHandler('.')({'inputs': 'Hi'})"
     run(sys.executable, "-c", f"import sys; sys.modules['oblivion'] = None; {script}", cwd=older)

@@ -35,7 +35,7 @@ def test_the_loss_in_pieces_equals_the_plain_loss(model, monkeypatch):
     inputs = {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)}
     want, rows = tiny.gradients(model, **inputs), []
     votes = any(seam.votes for seam in getattr(model.config, "seams", []))
-    monkeypatch.setattr(base_loss, "LOGITS_PER_PIECE", 5 * tiny.VOCAB * (8 if votes else 1))
+    monkeypatch.setattr(base_loss, "LOGITS_PER_CHUNK", 5 * tiny.VOCAB * (8 if votes else 1))
     model.get_output_embeddings().register_forward_hook(lambda _, args, out: rows.append(out.numel() // tiny.VOCAB))
     tiny.close(tiny.gradients(model, **inputs), want)
     assert max(rows) == 5

@@ -1,6 +1,6 @@
 """Votes, against their formula written out over stock parents."""
 
-import json
+import types
 
 import peft
 import pytest
@@ -111,7 +111,7 @@ def test_a_vote_that_never_met_media_is_silent_after_it_also_with_a_cache():
 def test_a_vote_holds_only_a_piece_of_its_logits_at_a_time(monkeypatch):
     model, ids, rows = tiny.voting(), tiny.ids(2, 20), []
     want = model(ids).logits
-    monkeypatch.setattr(base_loss, "PIECE", 8 * 3 * tiny.VOCAB)
+    monkeypatch.setattr(base_loss, "LOGITS_PER_CHUNK", 8 * 3 * tiny.VOCAB)
     model.seams["voter"].vote.head.register_forward_hook(lambda _, args, out: rows.append(len(out)))
     tiny.close(model(ids).logits, want)
     assert max(rows) == 3
@@ -132,6 +132,14 @@ def test_trls_own_loss_goes_through_the_vote(adapted, tmp_path):
     assert abs(want - bypassed) > 0.01
 
 
-def test_a_recipe_without_votes_is_saved_in_the_first_format(pair, fused):
-    versions = [json.loads((x / "config.json").read_text())["format_version"] for x in (fused, pair / "fused")]
-    assert versions == [1, 2]
+def test_a_trl_that_hides_its_settings_is_refused():
+    model = tiny.fusion(tiny.llama(), {"name": "v", "donor_config": tiny.llama()}, head={"scale": 1.0})
+    with pytest.raises(NotImplementedError, match="votes out"):
+        model.forward = types.MethodType(lambda self, fused_lm_head=False: None, model)
+
+
+def test_a_library_that_applies_the_head_itself_finds_no_states_to_apply_it_to():
+    model, ids = tiny.voting(), tiny.ids(1, 9)
+    body = model.base_model(ids)
+    assert body.last_hidden_state is None
+    tiny.close(model.apply_head(body.head_inputs), model(ids).logits)

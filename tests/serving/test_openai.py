@@ -16,7 +16,7 @@ import torch
 import transformers as tf
 import uvicorn
 
-from oblivion import base_batching
+from oblivion.integrations import batching
 from oblivion.serving.engine import Engine
 from oblivion.serving.job import Job
 from oblivion.serving.prompts import PromptEncoder
@@ -89,8 +89,8 @@ def script(monkeypatch):
 @pytest.fixture
 def widths(monkeypatch):
     """How many rows ran together in each call that the batch made."""
-    seen, rows = [], base_batching._Rows
-    monkeypatch.setattr(base_batching, "_Rows", lambda spans, *more: seen.append(len(spans)) or rows(spans, *more))
+    seen, rows = [], batching._Rows
+    monkeypatch.setattr(batching, "_Rows", lambda spans, *more: seen.append(len(spans)) or rows(spans, *more))
     return seen
 
 
@@ -154,7 +154,7 @@ def test_when_the_batch_fails_its_requests_go_on_in_turn(monkeypatch, capsys):
         raise torch.OutOfMemoryError("No room")
 
     with serving(model := tiny.rnj1()) as served:
-        monkeypatch.setattr(base_batching, "_Rows", fail)
+        monkeypatch.setattr(batching, "_Rows", fail)
         got = complete(served, ["One", "Two", "Three"])
         until(lambda: served.engine.manager is None)
         assert [x.text for x in got.choices] == [text_of(greedy(model, x)) for x in ("One", "Two", "Three")]

@@ -16,7 +16,7 @@ from oblivion.checkpoints.source import Source
 from oblivion.serving.chat_session import FAILED, ChatSession
 from oblivion.serving.generator import TextGenerator
 from oblivion.serving.sampling import Sampling
-from oblivion.serving.shading import carriers, seam_effects
+from oblivion.serving.shading import seam_effects, vote_shares
 from oblivion.serving.terminal import load_generator
 
 PICTURE = omni.picture_file(omni.pixels(56, 84))
@@ -41,7 +41,7 @@ def test_the_hosts_part_of_a_token_is_what_is_left_of_its_own_probability():
     model.seams["v"].vote.weigh.weight.zero_(), model.seams["v"].vote.weigh.bias.zero_()
     reply = TextGenerator(model, tiny.tokenizer(), None).reply("Hello", Sampling(4))
     mixed, alone = (model(reply.ids, gates=x).logits[0, 4:-1].softmax(-1)[range(4), reply.ids[0, 5:]] for x in (1, 0))
-    parts = carriers(model, reply, {"v": 1.0})
+    parts = vote_shares(model, reply, {"v": 1.0})
     tiny.close(parts[""], (1 - 0.9 / 2) * alone / mixed)
     tiny.close(parts["v"], 1 - parts[""])
 

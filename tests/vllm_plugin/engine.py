@@ -12,7 +12,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.plugins import load_general_plugins
 
 from oblivion.vllm_plugin import model as classes
-from oblivion.vllm_plugin.config import as_host
+from oblivion.vllm_plugin.config import host_config_for_vllm
 
 TOLERANCE = 2e-4
 # Prompts cross blocks of the cache, and are read in chunks, beside other requests' decoding.
@@ -34,7 +34,7 @@ def running(folder, **options):
     llm, fields = None, json.loads((folder / "config.json").read_text())
     load_general_plugins()
     if fields["model_type"] == "oblivion":  # vLLM would start a process to look at the class, as it does for a server
-        [name] = as_host(fields).architectures
+        [name] = host_config_for_vllm(fields).architectures
         ModelRegistry.register_model(name, getattr(classes, name))
     try:
         yield (llm := LLM(str(folder), **SMALL | {"dtype": "float32", "max_logprobs": -1} | options))

@@ -5,7 +5,7 @@ import tiny
 import transformers as tf
 from engine import agree, ask, every_seam_counts, running, saved
 
-from oblivion.vllm_plugin.families import TEXT, WITHOUT_TOWERS
+from oblivion.vllm_plugin.families import TEXT_FAMILIES, WITHOUT_TOWERS
 
 SIZES = tiny.TOKENS | tiny.HEADS | {"hidden_size": 32, "num_hidden_layers": 4, "head_dim": 8}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -59,7 +59,7 @@ def compare(model, folder, prompts=()):
     every_seam_counts(model, replies)
 
 
-@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_family_as_host_as_a_cut_and_as_a_whole_donor(family, tmp_path):
     """Beside a Llama, which must take on nothing of the family's, such as its window."""
     config = CONFIGS[family]()

@@ -1,1 +1,0 @@
-from .modeling_attached import Encoder  # MOVED  # noqa: F401

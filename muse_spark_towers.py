@@ -1,1 +1,0 @@
-from .modeling_muse_spark import MuseVisionTower  # MOVED  # noqa: F401

@@ -1,1 +1,0 @@
-from .modeling_qwen3_omni import QwenAudioTower  # MOVED  # noqa: F401

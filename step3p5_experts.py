@@ -1,1 +1,0 @@
-from .modeling_step3p5 import Experts, PlainExperts, Router, clamped_glu  # MOVED  # noqa: F401

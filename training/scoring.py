@@ -1,1 +1,0 @@
-from ..evaluating.scoring import Scores, parts_of, score  # MOVED  # noqa: F401
