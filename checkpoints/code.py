@@ -119,8 +119,14 @@ def code_for(folder: Path, endpoint: bool = False) -> dict[str, str]:
 
 def export_code(folder: Path, endpoint: bool = False) -> None:
     """Write the files of `code_for` into `folder`."""
-    for name, text in code_for(folder, endpoint).items():
+    files = code_for(folder, endpoint)
+    for name, text in files.items():
         write_text(folder / name, text)
+    # As it saves, Transformers copies every model that the root's base_parts.py can import. Those copies go again.
+    for original in ROOT.glob("*.py"):
+        copy = folder / original.name
+        if original.name not in files and copy.is_file() and copy.read_bytes() == original.read_bytes():
+            copy.unlink()
 
 
 def _nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
