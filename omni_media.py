@@ -332,6 +332,21 @@ def load_soundtrack(source: MediaSource, rate: int) -> np.ndarray | None:
         return _to_mono(_decode_sound(container), rate, name) if container.streams.audio else None
 
 
+def encode_sound(samples: MediaSource, rate: int) -> bytes:
+    """An array of samples as a mono WAV file of floats, from which `load_audio` gives what it gives for the array."""
+    piece = _sound_from_array(samples, rate)
+    frame = av.AudioFrame.from_ndarray(piece.samples.mean(0, dtype=np.float32, keepdims=True), "flt", "mono")
+    frame.sample_rate = rate
+    file = io.BytesIO()
+    # Without "bitexact" the file would name FFmpeg's version, and an upgrade would change the digest of the data.
+    with av.open(file, "w", format="wav", options={"fflags": "bitexact"}) as container:
+        stream = container.add_stream("pcm_f32le", rate=rate, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))  # None flushes the encoder
+    return file.getvalue()
+
+
 def _decode_sound(container: InputContainer) -> Iterator[SoundPiece]:
     to_planar_floats = av.AudioResampler("fltp")
     for stored_frame in container.decode(audio=0):

@@ -38,6 +38,7 @@ class RecordSource(NamedTuple):
 
     media_folder: Path  # paths of media in the records are relative to this
     records: Iterator[Record]
+    share: float = 1.0  # of its folder's bytes, if it is one file of several
 
 
 class DataName(NamedTuple):
@@ -76,8 +77,10 @@ def _sources_by_name(given: str, column: str | None, held_out: bool) -> Iterator
         yield RecordSource(path, _read_split(dataset, wanted, held_out))
     elif path.is_dir():
         splits = _files_by_split(path / (wanted.config or ""))
-        for file in _choose_split(splits, wanted, held_out):
-            yield RecordSource(file.parent, read_file(file, column))
+        files = _choose_split(splits, wanted, held_out)
+        total_bytes = sum(file.stat().st_size for file in files)
+        for file in files:
+            yield RecordSource(file.parent, read_file(file, column), file.stat().st_size / max(total_bytes, 1))
     elif _is_hub_id(wanted.name):
         import datasets
 

@@ -66,12 +66,13 @@ def test_a_json_array_gives_the_same_values_as_json_lines(write, monkeypatch, re
 
 def test_the_digest_is_the_one_that_unfinished_runs_have_stored():
     call = {"from": "function_call", "value": '{"name": "f", "arguments": "{}"}'}
+    tool = {"type": "function", "function": {"name": "f"}}
     rows = [
         {"text": "é" * (2**19 + 1)},
         {"prompt": "2+2=", "completion": "4"},
-        {"messages": [{"content": "Hi <image>", "role": "user"}, call], "image": "a.png", "tools": [{"name": "f"}]},
+        {"messages": [{"content": "Hi <image>", "role": "user"}, call], "image": "a.png", "tools": [tool]},
     ]
-    assert Documents(rows).digest == "d4b87cdc55b26059ade6e2b374a2c05398fb6f2f68a13df0a82b17bea20982d6"
+    assert Documents(rows).digest == "e45dae9ca267ebc27043069ad30474ca2209686e1831ccc523e72a48dcff0b92"
 
 
 def test_a_parquet_files_name_is_no_pattern(tmp_path):
