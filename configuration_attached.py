@@ -21,6 +21,8 @@ class AttachedConfig(NestedConfig):
         text_config: RNJ-1's, Step-3.5's, or that of any decoder in Transformers.
         vision_config: That of an encoder which takes one tile of pixels, or None.
         audio_config: Whisper's or wav2vec2's, or None.
+        vision_layers: Indices into the vision encoder's `hidden_states`, which are read side by side, as LLaVA reads
+            them. With None, the encoder's final output is read.
         image_tokens: How many tokens stand for a picture or a frame. A square number.
         frames_per_token: How many of the audio encoder's frames, usually of 20 ms, make a token.
         projector_hidden_size: By default, twice the width of the text.
@@ -30,6 +32,7 @@ class AttachedConfig(NestedConfig):
     """
 
     model_type = "oblivion_attached"
+    newest_format = 2
     sub_configs_defaults = {
         "text_config": SubConfigSpec(AutoConfig, model_type="llama"),
         "vision_config": SubConfigSpec(AutoConfig, model_type="dinov2", optional=True),
@@ -40,6 +43,7 @@ class AttachedConfig(NestedConfig):
     text_config: Any = None
     vision_config: Any = None
     audio_config: Any = None
+    vision_layers: list[int] | None = None
     image_tokens: int = 64
     frames_per_token: int = 5
     projector_hidden_size: int | None = None
@@ -59,6 +63,13 @@ class AttachedConfig(NestedConfig):
         if self.audio_config:
             self.audio_config = copy.deepcopy(build_config(self.audio_config))
 
+        if self.vision_layers:
+            depth = getattr(self.vision_config, "num_hidden_layers", 0)
+            require(
+                all(-depth - 1 <= index <= depth for index in self.vision_layers),
+                f"vision_layers is {self.vision_layers}, and the vision encoder has {depth} layers.",
+            )
+            self.format_version = max(self.format_version, 2)  # code that reads only 1 would read the wrong layer
         is_square = self.image_tokens > 0 and math.isqrt(self.image_tokens) ** 2 == self.image_tokens
         require(is_square, f"image_tokens must be a square number, such as 16 or 64, not {self.image_tokens}.")
         window_frames = getattr(self.audio_config, "max_source_positions", 0)  # only Whisper has a fixed window

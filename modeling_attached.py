@@ -34,31 +34,46 @@ DEFAULT_WINDOW_FRAMES = 1500  # 30 s, for an audio encoder that states no limit
 
 
 class Encoder(nn.Module):
-    """A stock encoder. A subclass joins `states_per_token` of its states into each token's vector, of size `width`."""
+    """A stock encoder. A subclass joins `states_per_token` of its states into each token's vector, of size `width`.
 
-    def __init__(self, model_class: type[PreTrainedModel], config: PreTrainedConfig, states_per_token: int) -> None:
+    The states are the encoder's final output or, with `layer_indices`, those entries of its `hidden_states`.
+    """
+
+    def __init__(
+        self,
+        model_class: type[PreTrainedModel],
+        config: PreTrainedConfig,
+        states_per_token: int,
+        layer_indices: list[int] | None = None,
+    ) -> None:
         super().__init__()
+        self.layer_indices = layer_indices
         options = {}
         if "add_pooling_layer" in inspect.signature(model_class).parameters:
             options["add_pooling_layer"] = False
         self.model = model_class._from_config(config, dtype=torch.get_default_dtype(), **options)
         # Whisper freezes its position embeddings, but only a sharded load keeps them so. This makes all loads agree.
         self.model.requires_grad_()
-        self.width = states_per_token * config.hidden_size
+        layers_read = len(layer_indices) if layer_indices else 1
+        self.width = states_per_token * layers_read * config.hidden_size
 
     def states(self, values: Tensor) -> Tensor:
-        """The stock encoder's last hidden states for one input, [positions, hidden size]."""
+        """The stock encoder's states for one input, [positions, hidden size], with several layers' side by side."""
+        batch = values[None].to(self.model.dtype)
         # In training mode, wav2vec2 asks for the gradient of its input even if it is frozen.
         needs_gradients = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
         with torch.set_grad_enabled(needs_gradients):
-            return self.model(values[None].to(self.model.dtype)).last_hidden_state[0]
+            if not self.layer_indices:
+                return self.model(batch).last_hidden_state[0]
+            hidden_states = self.model(batch, output_hidden_states=True).hidden_states
+            return torch.cat([hidden_states[index][0] for index in self.layer_indices], dim=-1)
 
 
 class VisionEncoder(Encoder):
     """Makes a square grid of `tokens` tokens from a picture, however many patches the stock encoder cuts it into."""
 
-    def __init__(self, config: PreTrainedConfig, tokens: int) -> None:
-        super().__init__(MODEL_MAPPING[type(config)], config, CELLS_PER_SIDE**2)
+    def __init__(self, config: PreTrainedConfig, tokens: int, layer_indices: list[int] | None) -> None:
+        super().__init__(MODEL_MAPPING[type(config)], config, CELLS_PER_SIDE**2, layer_indices)
         self.tokens_per_side = math.isqrt(tokens)
         self.patch_size = config.patch_size
 
@@ -140,7 +155,7 @@ class AttachedModel(OmniModel):
         self.language_model = language_model
         encoders: dict[str, Encoder] = {}
         if config.vision_config is not None:
-            encoders["vision"] = VisionEncoder(config.vision_config, config.image_tokens)
+            encoders["vision"] = VisionEncoder(config.vision_config, config.image_tokens, config.vision_layers)
         if config.audio_config is not None:
             encoders["audio"] = AudioEncoder(config.audio_config, config.frames_per_token)
         self.encoders = nn.ModuleDict(encoders)

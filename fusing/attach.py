@@ -28,7 +28,7 @@ from ..configuration_oblivion import OblivionConfig, SeamKind
 from ..utils.console import note, progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
 from ..utils.models import host_of, seams_of
-from .attach_encoders import Encoders
+from .attach_encoders import Encoders, vision_layers_of
 from .attach_towers import MuseTowers, TowerOption
 from .copies import head_path
 from .miniature import assign_weight, initialise_rest
@@ -91,7 +91,8 @@ def attach(
             raise InputError("An encoder takes the place of Muse Spark's towers, so leave out the options for those.")
         names = {"vision": vision_encoder, "audio": audio_encoder}
         encoders = {modality: Source(name) for modality, name in names.items() if name is not None}
-        attachment = Attachment(source, Encoders(encoders, image_tokens))
+        vision_layers = vision_layers_of(encoders["vision"]) if "vision" in encoders else None
+        attachment = Attachment(source, Encoders(encoders, image_tokens, vision_layers))
     else:
         with as_input_error("The towers"):
             tower_source = None if towers is None else Source(towers)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import (
     MODEL_MAPPING,
@@ -48,6 +49,9 @@ CONFIG_OVERRIDES = {
 class Encoders:
     """A vision encoder, an audio encoder, or both.
 
+    Args:
+        image_tokens, vision_layers: As in `AttachedConfig`, or None for its defaults.
+
     Attributes:
         sources: The checkpoint of each, under "vision" or "audio".
         config_fields: What the encoders add to the config of the multimodal model.
@@ -55,13 +59,17 @@ class Encoders:
 
     config_class = AttachedConfig
 
-    def __init__(self, sources: dict[str, Source], image_tokens: int | None) -> None:
+    def __init__(
+        self, sources: dict[str, Source], image_tokens: int | None, vision_layers: list[int] | None = None
+    ) -> None:
         self.sources = sources
         self.config_fields: dict[str, Any] = {}
         for modality, source in sources.items():
             self.config_fields[f"{modality}_config"] = _encoder_config(source, modality)
         if image_tokens is not None:
             self.config_fields["image_tokens"] = image_tokens
+        if vision_layers is not None:
+            self.config_fields["vision_layers"] = vision_layers
 
     def processor(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> "AttachedProcessor":
         """A processor that gives each encoder its own preprocessing."""
@@ -99,6 +107,20 @@ class Encoders:
                 else:
                     _check_audio(wrapper, stock, processor)
         return weights
+
+
+def vision_layers_of(source: Source) -> list[int] | None:
+    """The layers at which the model in `source` reads its own vision tower, or None if it reads the final output.
+
+    LLaVA reads the layer before the last, and VipLLaVA several. Transformers' models of that kind all name them in
+    `vision_feature_layer`.
+    """
+    layers = getattr(source.config, "vision_feature_layer", None)
+    if layers is None:
+        layers = getattr(source.config, "vision_feature_layers", None)  # VipLLaVA's published spelling
+    if layers is None:
+        return None
+    return [layers] if isinstance(layers, int) else list(layers)
 
 
 def _encoder_config(source: Source, modality: str) -> PreTrainedConfig:
@@ -151,7 +173,11 @@ def _check_vision(wrapper: VisionEncoder, stock: PreTrainedModel, processor: "At
     pixels, stock_pixels = _preprocess_noise(processor, height=260, width=200)
     require(wide_pixels.shape == pixels.shape, "the size of its input depends on the picture")
 
-    expected = stock(stock_pixels.view(1, *pixels.shape)).last_hidden_state[0]
+    output = stock(stock_pixels.view(1, *pixels.shape), output_hidden_states=bool(wrapper.layer_indices))
+    if wrapper.layer_indices:
+        expected = torch.cat([output.hidden_states[index][0] for index in wrapper.layer_indices], dim=-1)
+    else:
+        expected = output.last_hidden_state[0]
     _, height, width = pixels.shape
     patches = (height // wrapper.patch_size) * (width // wrapper.patch_size)
     require(expected.ndim == 2 and len(expected) >= patches, "it does not give a state for each patch")

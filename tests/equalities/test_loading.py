@@ -60,7 +60,7 @@ def test_a_later_format_is_refused(model, tmp_path):
     model.save_pretrained(tmp_path)
     fields = json.loads((tmp_path / "config.json").read_text())
     assert fields["format_version"] == 1 + any(seam.get("votes", False) for seam in fields.get("seams", []))
-    later = 3 if "seams" in fields else 2
+    later = 3 if fields["model_type"] in ("oblivion", "oblivion_attached") else 2
     (tmp_path / "config.json").write_text(json.dumps(fields | {"format_version": later}))
     with pytest.raises(ValueError, match=f"format_version {later}"):
         type(model).from_pretrained(tmp_path)

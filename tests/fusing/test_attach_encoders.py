@@ -84,13 +84,47 @@ def test_a_picture_reaches_the_projector_as_the_stock_encoder_sees_it(name, pare
     )
     picture, options = Image.fromarray(omni.pixels(50, 90)), {"do_image_splitting": False} if name == "idefics3" else {}
     pixels = preprocess(picture, return_tensors="pt", **options).pixel_values.view(1, 3, 32, 32)
-    patches = stock(pixels).last_hidden_state[0, -16:].view(4, 4, 16)
+    output = stock(pixels, output_hidden_states=True)
+    patches = (output.hidden_states[-2] if name == "llava" else output.last_hidden_state)[0, -16:].view(4, 4, 16)
     want = torch.stack([patches[y : y + 2, x : x + 2].permute(2, 0, 1).flatten() for y in (0, 2) for x in (0, 2)])
     tiny.close(entering(model, processor, "image", picture), want)
     frames = [omni.pixels(50, 90, seed=n == 0) for n in range(8)]  # two seconds, of which frames 2 and 6 are kept
     tiny.close(entering(model, processor, "video", omni.media_file(frames)), want.repeat(2, 1))
     with pytest.raises(ValueError, match="no audio encoder"):
         processor(text=processor.audio_token, audio=omni.tone(1, 16_000))
+
+
+@pytest.mark.parametrize(
+    ("tower", "layers", "strategy"),
+    [
+        (tf.CLIPVisionConfig, -2, "default"),
+        (tf.CLIPVisionConfig, [-2, 0], "default"),
+        (tf.SiglipVisionConfig, -1, "full"),
+    ],
+)
+def test_a_llava_tower_gives_our_projector_what_it_gives_llavas(tower, layers, strategy, parents, tmp_path):
+    selection = {"vision_feature_layer": layers, "vision_feature_select_strategy": strategy}
+    llava = tiny.stock(tf.LlavaConfig(vision_config=tower(**omni.VIT), text_config=tiny.llama(), **selection))
+    preprocess, picture = tf.CLIPImageProcessor(**CROPPED), Image.fromarray(omni.pixels(50, 90))
+    for part in (llava, preprocess):
+        part.save_pretrained(tmp_path / "llava")
+    pixels, seen = preprocess(picture, return_tensors="pt").pixel_values, []
+    llava.model.multi_modal_projector.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    llava.model.get_image_features(pixels)
+
+    def tokens(states):
+        patches = states.view(4, 4, -1)
+        return torch.stack([patches[y : y + 2, x : x + 2].permute(2, 0, 1).flatten() for y in (0, 2) for x in (0, 2)])
+
+    out = oblivion.attach(parents / "llama", tmp_path / "out", vision_encoder=tmp_path / "llava", image_tokens=4)
+    tiny.close(entering(*load(out), "image", picture), tokens(seen[0]))
+
+    if layers == -2:  # a config that was stored without the key was trained on the final output
+        fields = json.loads((out / "config.json").read_text())
+        del fields["vision_layers"]
+        (out / "config.json").write_text(json.dumps(fields | {"format_version": 1}))
+        final = llava.model.vision_tower(pixels).last_hidden_state[:, 1:]
+        tiny.close(entering(*load(out), "image", picture), tokens(final))
 
 
 @pytest.mark.parametrize(("name", "window"), [("whisper", 1), ("wav2vec2", 30), ("hubert", 30), ("wavlm", 30)])
