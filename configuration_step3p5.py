@@ -39,6 +39,10 @@ FIXED_FIELDS = {
     "mlp_bias": False,
     "output_router_logits": False,
 }
+# Transformers has a class for this model type, `Step3p7TextModel`, which knows none of the experts' tensors. It would
+# load a folder with random experts, and only log that. It divides by the root of this field, which we have no use for,
+# so saving a 0 makes it fail as it is built. Its config class still reads the file, which tokenizers and vLLM rely on.
+STOCK_CLASS_GUARD = {"query_pre_attn_scalar": 0}
 # An unknown field is refused if it is set and its name suggests that it changes what the layers compute.
 ARCHITECTURAL_NAME = re.compile(
     "attn|attention|head|qk|rope|rotary|norm|moe|expert|router|swa|window|sink|mlp|gate|glu|logit|scale|scaling|softcap"
@@ -152,6 +156,9 @@ class Step3p5Config(DecoderConfig):
             if alias in kwargs:
                 setattr(self, alias, kwargs.pop(alias))
 
+        for name, value in STOCK_CLASS_GUARD.items():
+            if kwargs.get(name) == value:
+                del kwargs[name]
         fixed_fields = {**FIXED_FIELDS, "query_pre_attn_scalar": self.head_dim}
         for name, value in fixed_fields.items():
             given = kwargs.pop(name, None)
@@ -253,6 +260,7 @@ class Step3p5Config(DecoderConfig):
         fields["rope_parameters"] = rope_by_layer_type
         fields["layer_types"] = self.layer_types
         fields["mtp_layer_types"] = self.mtp_layer_types
+        fields.update(STOCK_CLASS_GUARD)
         return fields
 
     # Reading

@@ -8,7 +8,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..base_errors import InputError
 from ..base_parts import MODEL_CLASS_NAMES, find_model
 from ..utils.console import progress
-from ..utils.files import PathLike, link, new_folder, require_new
+from ..utils.files import PathLike, link_or_copy, new_folder, require_new
 from .reader import Reader
 from .source import Source
 from .writer import save_config
@@ -20,8 +20,8 @@ UNPUBLISHED_MODEL_TYPES = ("oblivion", "oblivion_attached")
 def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Path:
     """Write the new folder `out`, which loads the checkpoint `source` with `trust_remote_code=True`.
 
-    The weights keep their published names. They are hard links where the disk allows, then symbolic links, and
-    copies as a last resort. The checkpoint's own code is neither run nor kept.
+    The weights keep their published names. They are hard links where the disk allows, and otherwise copies, so the
+    folder outlives the original. The checkpoint's own code is neither run nor kept.
 
     Args:
         source: A folder or Hub id.
@@ -55,9 +55,9 @@ def _require_implemented(published: Source, given_name: PathLike) -> None:
 
 def _link_weights(published: Source, folder: Path) -> None:
     shards = published.fetch_weights()
-    with progress("Linking weights", len(shards)) as advance:
+    with progress("Linking or copying weights", len(shards)) as advance:
         for shard in shards:
-            link(published.require(shard).resolve(), folder / shard)  # the Hub's cache holds symbolic links
+            link_or_copy(published.require(shard), folder / shard)
             advance(1)
     index = published.find(SAFE_WEIGHTS_INDEX_NAME)
     if index:

@@ -18,7 +18,7 @@ from ..serving.sampling import Gates
 from ..serving.serve import open_listener
 from ..serving.terminal import load_generator
 from ..utils.console import format_bytes
-from ..utils.files import PathLike, link, new_folder, require_new
+from ..utils.files import PathLike, link_or_copy, new_folder, require_new
 from .card import requirements
 
 SPACE_APP = """from pathlib import Path
@@ -37,6 +37,7 @@ def app(
     host: str = "127.0.0.1",
     port: int = 7860,
     space: PathLike | None = None,
+    with_weights: bool = False,
     gates: Gates | None = None,
     system: str | None = None,
     device: str | None = None,
@@ -49,7 +50,8 @@ def app(
         host: The address to listen on.
         port: The port to listen on.
         space: Do not serve, but write this new folder, which runs the page as a Gradio Space. A model on the Hub
-            is fetched when the Space starts. A folder is copied into the Space, if it fits in a Space's 1 GB.
+            is fetched when the Space starts.
+        with_weights: Put a local model into the Space, where every visitor can download it. It must fit in 1 GB.
         gates: The values at which the gates' sliders start.
         system: A system message for each chat.
         device: Where the model runs. By default, the GPUs if there are any.
@@ -62,7 +64,14 @@ def app(
     except ImportError as error:
         raise InputError(f"The page needs the `app` extra: {summarize_error(error)}") from None
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    if with_weights and (space is None or not source.folder):
+        raise InputError("--with-weights is for --space with a local model. A Space fetches a Hub model as it starts.")
     if space is not None:
+        if source.folder and not with_weights:
+            raise InputError(
+                f"A Space cannot reach {source.credit}, which is on this machine. Run `oblivion publish` and name the "
+                "model by its Hub id, or pass --with-weights to put it in the Space, where visitors can download it."
+            )
         options: dict[str, object] = {"gates": gates, "system": system, "device": device, "dtype": dtype}
         return _write_space(source, require_new(space), gradio.__version__, options)
 
@@ -117,6 +126,6 @@ def _copy_model(folder: Path, destination: Path) -> None:
         if not path.is_file() or path.name.startswith("."):
             continue
         if path.suffix == ".safetensors":
-            link(path.resolve(), destination / path.name)
+            link_or_copy(path, destination / path.name)
         else:
             shutil.copyfile(path.resolve(), destination / path.name)

@@ -144,18 +144,27 @@ def _apply_umask(folder: Path) -> None:
     """Give a new folder's files the permissions that the user's umask sets. safetensors makes its files private."""
     file_mode = folder.stat().st_mode & 0o666  # the folder's own, without the right to execute
     for path in folder.rglob("*"):
-        # A link shares its permissions with the original, which is not ours to change.
-        if path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1:
+        # A hard link shares its permissions with the original, which is not ours to change.
+        if path.is_file() and path.stat().st_nlink == 1:
             path.chmod(file_mode)
 
 
-def link(original: Path, new: Path) -> None:
-    """Give a file a second name: by a hard link if the disk allows, or else a symbolic link, or else a copy."""
+def link_or_copy(original: Path, new: Path) -> None:
+    """Give a file a second name that outlives the first: a hard link if the disk allows, or else a copy.
+
+    A symbolic link would break when the original is deleted, as it is when the Hub's cache is cleared.
+    """
+    original = original.resolve()  # the Hub's cache itself holds symbolic links
     try:
-        new.hardlink_to(original)  # this outlives the original, and so a cleared Hub cache
+        new.hardlink_to(original)
     except OSError:
-        try:
-            new.symlink_to(original)
-        except OSError:
-            require_space(new, original.stat().st_size)
-            shutil.copyfile(original, new)
+        require_space(new, original.stat().st_size)
+        shutil.copyfile(original, new)
+
+
+def link(original: Path, new: Path) -> None:
+    """Give a file a temporary second name, which may be a symbolic link. Never use it in a folder that is kept."""
+    try:
+        new.symlink_to(original)
+    except OSError:
+        link_or_copy(original, new)

@@ -6,7 +6,15 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Step3p7Config,
+    Step3p7ForConditionalGeneration,
+    Step3p7TextModel,
+)
 
 import oblivion
 from oblivion.checkpoints.source import Source
@@ -59,16 +67,37 @@ def test_published_checkpoints_fuse_as_host_and_donor(host, tmp_path):
     assert oblivion.inspect(out).cache_bytes
 
 
-def test_where_nothing_links_the_weights_are_copied(tmp_path, monkeypatch):
+def test_an_adopted_model_outlives_an_original_on_another_disk(tmp_path, monkeypatch):
     def refuse(*args, **kwargs):
-        raise OSError("this disk has no links")
+        raise OSError("Invalid cross-device link")
 
     publish("rnj1", tmp_path / "theirs")
+    weights = (tmp_path / "theirs" / "model.safetensors").read_bytes()
     monkeypatch.setattr(os, "link", refuse)
-    assert (oblivion.adopt(tmp_path / "theirs", tmp_path / "a") / "model.safetensors").is_symlink()
-    monkeypatch.setattr(os, "symlink", refuse)
-    copied = oblivion.adopt(tmp_path / "theirs", tmp_path / "b") / "model.safetensors"
-    assert copied.read_bytes() == (tmp_path / "theirs" / "model.safetensors").read_bytes()
+    out = oblivion.adopt(tmp_path / "theirs", tmp_path / "ours")
+    shutil.rmtree(tmp_path / "theirs")
+    assert (out / "model.safetensors").read_bytes() == weights
+
+
+def test_step3p5_never_loads_with_random_experts(saved, tmp_path):
+    model = publish("step3p5", tmp_path / "theirs")
+    adopted = oblivion.adopt(tmp_path / "theirs", tmp_path / "ours")
+    for folder in (adopted, saved("step3p5")):
+        for options in ({}, {"trust_remote_code": True}, {"experts_implementation": "eager"}):
+            with pytest.raises(ZeroDivisionError):
+                Step3p7TextModel.from_pretrained(folder, **options)
+        for auto_class in (AutoModel, AutoModelForCausalLM):
+            with pytest.raises(ValueError, match=r"custom code|Unrecognized configuration"):
+                auto_class.from_pretrained(folder, trust_remote_code=False)
+        assert AutoTokenizer.from_pretrained(folder)("a").input_ids == tiny.tokenizer()("a").input_ids
+
+    # vLLM reads the file with Transformers' config class, and the tensors by their published names, as this does.
+    text = AutoConfig.from_pretrained(adopted, trust_remote_code=False)
+    text.query_pre_attn_scalar = text.head_dim  # vLLM scales by the head's size
+    vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    config = Step3p7Config(text_config=text, vision_config=vision, image_token_id=4)
+    stock, ids = Step3p7ForConditionalGeneration.from_pretrained(adopted, config=config), tiny.ids(1, 15)
+    tiny.close(stock(ids).logits, model(ids).logits)
 
 
 def test_rnj1_stops_on_its_tokenizers_end_token_and_takes_a_stored_head(tmp_path):
