@@ -26,7 +26,7 @@ from transformers.utils import CONFIG_NAME
 from ..base_errors import InputError
 from ..checkpoints.code import HANDLER, export_code
 from ..checkpoints.source import Source
-from ..checkpoints.upgrade import backup_path, model_folder, outdated_code, replace_code
+from ..checkpoints.upgrade import backup_path, bring_up_to_date, model_folder
 from ..data.documents import Documents
 from ..evaluating.evaluation import compare, evaluate
 from ..fusing.extract import RECIPE_FILE
@@ -69,7 +69,7 @@ def card(
     """Write README.md, a picture of the stack, and the files for an endpoint into the folder `model`.
 
     A file that someone else wrote or edited is kept, with `.previous` added to its name. If the folder's code is not
-    today's, it is kept in the same way, and today's code replaces it.
+    today's, it is first upgraded as by `upgrade`, which runs it to compare the logits.
 
     Args:
         model: A folder. One from `oblivion extract` is rebuilt in a temporary folder, and gets no endpoint.
@@ -88,6 +88,8 @@ def card(
     documents = None if data is None else Documents(data, column, held_out=True)
     extracted = is_extracted(model)
     folder = Path(model).expanduser() if extracted else model_folder(model)
+    if not extracted:
+        bring_up_to_date(folder)  # the examples and results are those of today's code, and the handler needs it too
 
     with runnable(folder) as runnable_folder:
         source = Source(runnable_folder, device=device, dtype=dtype)
@@ -230,9 +232,6 @@ def _read_license(name: str, revision: str | None) -> dict[str, str]:
 
 def _add_endpoint(folder: Path, config: PreTrainedConfig) -> None:
     """Write the handler, the code that it runs, and the list of packages that the model needs."""
-    if outdated_code(folder):  # the examples and results are those of today's code, and the handler needs it too
-        backup = replace_code(folder)
-        note(f"{folder} now has today's code. Its earlier code is kept in {backup}.")
     export_code(folder, endpoint=True)
     _write_with_backup(folder / HANDLER, Path(__file__).with_name(HANDLER).read_text(encoding="utf-8"))
     packages = "".join(f"{package}\n" for package in requirements(config))

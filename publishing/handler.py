@@ -63,12 +63,17 @@ def _load_processor(path: str, config: PreTrainedConfig) -> object:
 
 
 def _create_environment(path: str) -> str:
-    """Install the model's requirements in a new virtual environment, and return the path of its Python."""
+    """Install the model's requirements in a new virtual environment, and return the path of its Python.
+
+    The toolkit's image has pip but no `ensurepip`, so the environment gets no pip of its own, and the image's fills it.
+    """
     folder = tempfile.mkdtemp(prefix="model-environment-")
-    venv.create(folder, with_pip=True)
+    venv.create(folder, symlinks=True, with_pip=False)
     python = str(Path(folder, "bin", "python"))
     requirements = str(Path(path, "model_requirements.txt"))
-    subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    # pip would count packages on PYTHONPATH as installed, and the child process does not see those.
+    subprocess.run([*pip, "install", "--quiet", "--ignore-installed", "-r", requirements], check=True)
     return python
 
 

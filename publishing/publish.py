@@ -19,7 +19,7 @@ from huggingface_hub.utils import filter_repo_objects, httpx, validate_repo_id
 from ..base_errors import InputError, as_input_error, summarize_error
 from ..checkpoints.code import HANDLER
 from ..checkpoints.source import Source
-from ..checkpoints.upgrade import BACKUP_SUFFIX, logits_from_own_code, model_folder, outdated_code, upgrade
+from ..checkpoints.upgrade import BACKUP_SUFFIX, finish_interrupted_upgrade, logits_from_own_code, model_folder
 from ..fusing.extract import RECIPE_FILE
 from ..fusing.recipe import read_recipe
 from ..utils.console import note
@@ -90,14 +90,12 @@ def publish(model: PathLike, repo_id: str, *, public: bool = False) -> str:
 
 def _prepare_whole(folder: Path, repo_id: str) -> None:
     """Prove that the model loads and runs, and give it a card and a handler if it lacks either."""
+    finish_interrupted_upgrade(folder)
     Source(folder).tokenizer()  # raises if the tokenizer is missing or broken
     if not logits_from_own_code(folder).isfinite().all():
         raise InputError(f"{folder} gives logits that are not finite, so nothing was uploaded.")
-    if (folder / README).exists() and (folder / HANDLER).exists():
-        return
-    if outdated_code(folder):  # `card` replaces older code, and `upgrade` first checks that the logits stay the same
-        upgrade(folder)
-    card(folder, repo_id=repo_id)
+    if not (folder / README).exists() or not (folder / HANDLER).exists():
+        card(folder, repo_id=repo_id)
 
 
 def _prepare_extracted(folder: Path, repo_id: str) -> None:
@@ -134,7 +132,8 @@ def _commit_folder(hub: HfApi, folder: Path, repo_id: str) -> None:
     """Upload the weights file by file, then make one commit. `upload_folder` may make several."""
     all_files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = list(filter_repo_objects(all_files, ignore_patterns=IGNORE_PATTERNS))
-    remote_weights = filter_repo_objects(hub.list_repo_files(repo_id), allow_patterns=WEIGHT_PATTERNS)
+    remote_files = _retry(lambda: hub.list_repo_files(repo_id))
+    remote_weights = filter_repo_objects(remote_files, allow_patterns=WEIGHT_PATTERNS)
     additions = [CommitOperationAdd(name, folder / name) for name in files]
     deletions = [CommitOperationDelete(name) for name in sorted(set(remote_weights) - set(files))]
 
@@ -153,7 +152,7 @@ def _commit_folder(hub: HfApi, folder: Path, repo_id: str) -> None:
 def _retry(call: Callable[[], Result]) -> Result:
     """Call again after a passing failure of the Hub or the network.
 
-    huggingface_hub does this by itself when it lists or uploads files, but not for the other calls in this file.
+    huggingface_hub does this by itself when it uploads files. For the first page of a listing, 1.31 does not.
     """
     for seconds in RETRY_SECONDS:
         try:

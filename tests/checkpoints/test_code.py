@@ -1,17 +1,20 @@
 """The code that a folder carries."""
 
 import ast
+import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import tiny
 import torch
 from processes import ROOT, run
-from transformers import AutoModelForCausalLM, GenerationConfig, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, GenerationConfig, Step3p7TextModel, Trainer, TrainingArguments
 
 import oblivion
 from oblivion import InputError
@@ -148,11 +151,60 @@ def test_an_upgraded_folder_has_todays_code_alone_and_the_same_logits(older, com
     assert [path.name for path in older.glob("*.previous*")] == ["code.previous"]
 
 
+@pytest.mark.parametrize("older", ["step3p5"], indirect=True)
+def test_an_upgraded_step3p5_is_refused_by_the_class_that_would_leave_its_experts_random(older):
+    with pytest.raises(ZeroDivisionError):
+        Step3p7TextModel.from_pretrained(oblivion.upgrade(older))
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_an_upgrade_that_is_killed_at_any_change_is_finished_by_the_next(older, tmp_path, monkeypatch):
+    def contents(folder):
+        paths = [path for path in folder.rglob("*") if path.is_file() and ".partial" not in str(path)]
+        return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+    def upgrade_until(last_change, folder):
+        """As after SIGKILL, no later change reaches the disk, not even one made to clean up."""
+        changes = itertools.count()
+
+        def dying(call):
+            def change(*args, **options):
+                if next(changes) >= last_change:
+                    raise Killed
+                return call(*args, **options)
+
+            return change
+
+        with monkeypatch.context() as patch, suppress(Killed):
+            for name in ("rename", "replace", "unlink", "rmdir", "mkdir"):
+                patch.setattr(os, name, dying(getattr(os, name)))
+            oblivion.upgrade(folder)
+        return next(changes)
+
+    def compare(folder):
+        """Stands in for the slow comparison, which only the untouched code would pass."""
+        assert code(folder) == code(older)
+        return 0.0
+
+    monkeypatch.setattr(sys.modules["oblivion.checkpoints.upgrade"], "_require_same_logits", compare)
+    unbroken = shutil.copytree(older, tmp_path / "unbroken")
+    changes = upgrade_until(float("inf"), unbroken)
+    assert not outdated_code(unbroken)
+    for last_change in [*range(0, changes, 13), changes - 2, changes - 1]:
+        folder = shutil.copytree(older, tmp_path / "killed")
+        upgrade_until(last_change, folder)
+        assert contents(oblivion.upgrade(folder)) == contents(unbroken), last_change
+        shutil.rmtree(folder)
+
+
 def test_a_folder_whose_code_computes_something_else_is_not_upgraded(saved, tmp_path):
     folder = shutil.copytree(saved("attention_only"), tmp_path / "model")
     edit(folder / "oblivion_seam.py", "update = gate * cap", "update = 0.9 * gate * cap")
     before = code(folder)
-    for action in (oblivion.upgrade, lambda folder: oblivion.publish(folder, "org/model")):
+    for action in (oblivion.upgrade, oblivion.card, lambda folder: oblivion.publish(folder, "org/model")):
         with pytest.raises(InputError, match="apart with today's code"):
             action(folder)
     assert code(folder) == before and not list(folder.glob("*.previous*"))

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import xml.etree.ElementTree as ElementTree
+import zipfile
 
 import hub
 import omni
@@ -194,9 +195,21 @@ except oblivion.InputError as error: print(error)
     assert "Try again" in said and "503" in said
 
 
-def test_beside_an_old_transformers_the_handler_runs_the_model_in_a_process_of_its_own(folder):
+def test_beside_an_old_transformers_the_handler_runs_the_model_in_an_environment_of_its_own(folder, monkeypatch):
     oblivion.card(folder, max_new_tokens=1)
-    handler = handler_in(folder, __version__="4.51.3", _create_environment=lambda path: sys.executable)
+    # The one requirement is a wheel that brings in this environment's packages. Without it the child has no PyTorch.
+    wheel = folder.parent / "packages-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("packages.pth", "\n".join(sys.path))
+        archive.writestr("packages-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: packages\nVersion: 1\n")
+        archive.writestr("packages-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr("packages-1.dist-info/RECORD", "")
+    (folder / "model_requirements.txt").write_text(f"--no-index\n{wheel}\n")
+    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    monkeypatch.setattr("tempfile.tempdir", str(folder.parent))
+    monkeypatch.setattr("venv.EnvBuilder._setup_pip", lambda *args: pytest.fail("the image has no ensurepip"))
+    handler = handler_in(folder, __version__="4.51.3")
+    assert handler.respond.process.args[0].startswith(str(folder.parent))
     with handler.respond.process:
         with pytest.raises(ValueError, match="is empty"):
             handler({"inputs": ""})
@@ -204,10 +217,20 @@ def test_beside_an_old_transformers_the_handler_runs_the_model_in_a_process_of_i
     assert answer == [{"generated_text": oblivion.generate(folder, "Hi", max_new_tokens=5)}]
 
 
+def test_a_space_gets_weights_only_when_asked(folder, tmp_path):
+    with pytest.raises(InputError, match=r"Hub id, or pass --with-weights"):
+        oblivion.app(folder, space=tmp_path / "space")
+    with pytest.raises(InputError, match="is for --space"):
+        oblivion.app(folder, with_weights=True)
+    assert list(tmp_path.iterdir()) == [folder]
+    space = oblivion.app(folder, space=tmp_path / "space", with_weights=True)
+    assert (space / "model" / "model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
+
+
 def test_a_space_refuses_weights_that_it_cannot_hold(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("oblivion.publishing.app.MAX_SPACE_WEIGHT_BYTES", 1000)
-    with pytest.raises(InputError, match="by its Hub id"):
-        oblivion.app(folder, space=tmp_path / "space")
+    with pytest.raises(InputError, match=r"holds 1 GB.*by its Hub id"):
+        oblivion.app(folder, space=tmp_path / "space", with_weights=True)
 
 
 @pytest.mark.parametrize("broken", ["oblivion_seam.py", "model.safetensors", "config.json"])
