@@ -2,19 +2,20 @@
 
 A special token that a user typed, such as "</s>" inside a message, must stay ordinary text, or a message could end its
 own turn. So a conversation is rendered as it is, and again with the typed tokens masked. A special token that stands
-in both texts came from the chat template, and only those become special tokens.
+in both texts came from the chat template, and only those become special tokens. A raw text is
+different: it has no messages, so whoever wrote it chose its markup, and its special tokens count.
 """
 
 import os
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from .base_conversation import Conversation, Message, Messages, learnt_replies
+from .base_conversation import Conversation, Message, Messages, Tool, ToolCall
 from .base_errors import InputError
 
 # The chat template for a tokenizer that has none, and the text that ends a reply in it.
@@ -24,6 +25,19 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 PLAIN_STOP = "\n\nUser:"
+
+# Words that mark where a message stands in the text of a trial conversation. No template alters or escapes them.
+TRIAL_QUESTION = "TrialQuestion"
+TRIAL_REPLY = "TrialReply"
+TRIAL_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": "say",
+        "description": "Says a word.",
+        "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "The word."}}},
+    },
+}
+TRIAL_CALL_ID = "call12345"  # Mistral's templates take only ids of nine characters
 
 
 class RenderedChat(str):
@@ -39,17 +53,25 @@ class Encoded(NamedTuple):
     ends: list[int]  # the character offset at which each token ends
 
 
-class AssistantSpans(NamedTuple):
-    """A conversation up to the end of a reply, and where the replies to learn stand in its text."""
+class TurnEnds(NamedTuple):
+    """The tokens with which a chat template ends the assistant's turn. None where it has no such token."""
 
-    text: RenderedChat
-    message_count: int
-    spans: list[range]  # a token belongs to a reply if the offset at which it ends is in one of these
+    after_text: int | None
+    after_tool_call: int | None
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """The tokens of `text`, with nothing added. Special tokens in it are spelt out as ordinary text."""
     return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+
+
+def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The tokens of a text that may be in the chat format already. Its special tokens count, and it gets one BOS."""
+    ids = tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False).input_ids
+    bos = bos_ids(tokenizer)
+    if ids[: len(bos)] == bos:
+        return ids
+    return bos + ids
 
 
 def bos_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -83,15 +105,7 @@ def render(
 
 def render_conversation(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> RenderedChat:
     """The conversation as text, by the chat template in its options, or else the tokenizer's, or else the plain one."""
-    text = _apply_template(tokenizer, conversation)
-    if _leaves_out_content(text, conversation.messages):
-        # The template of a vision model may read only lists of parts, and skip content that is a string.
-        in_parts = replace(conversation, messages=[_with_parts(message) for message in conversation.messages])
-        text_of_parts = _apply_template_to_parts(tokenizer, in_parts)
-        if len(text_of_parts) > len(text):
-            conversation = in_parts
-            text = text_of_parts
-
+    conversation, text = _apply_template_to_strings_or_parts(tokenizer, conversation)
     masked_conversation = _mask_special_tokens(tokenizer, conversation)
     rendered = RenderedChat(text)
     if masked_conversation == conversation:
@@ -103,23 +117,76 @@ def render_conversation(tokenizer: PreTrainedTokenizerBase, conversation: Conver
     return rendered
 
 
-def assistant_spans(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> Iterator[AssistantSpans]:
-    """Find the replies to learn. A reply is the text that it adds to its prompt, so the template needs no markup.
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase, generation_config: GenerationConfig) -> list[int]:
+    """The tokens at which a reply stops: those of the generation config, EOS, and the chat template's ends of turn.
 
-    Most templates give one result, which ends with the last reply. A template may rewrite a reply once another follows,
-    for instance to drop its reasoning. The conversation is then yielded up to that reply too, with the reply whole.
+    Many checkpoints leave the template's own out of their generation config.
     """
-    replies = learnt_replies(conversation.messages)
-    texts = [render_conversation(tokenizer, conversation.truncate(reply + 1)) for reply in replies]
-    spans: list[range] = []
-    for index, (reply, text) in enumerate(zip(replies, texts, strict=True)):
-        prompt = render_conversation(tokenizer, conversation.truncate(reply).with_options(add_generation_prompt=True))
-        prompt_length = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-        spans.append(range(prompt_length + 1, len(text) + 1))
-        next_text = texts[index + 1] if index + 1 < len(texts) else ""
-        if not next_text.startswith(text):
-            yield AssistantSpans(text, reply + 1, spans)
-            spans = []
+    configured = generation_config.eos_token_id
+    if not isinstance(configured, list | tuple):
+        configured = [configured]
+    candidates = [*configured, tokenizer.eos_token_id, *find_turn_ends(tokenizer)]
+    return [token_id for token_id in dict.fromkeys(candidates) if token_id is not None]
+
+
+def find_turn_ends(tokenizer: PreTrainedTokenizerBase, chat_template: str | None = None) -> TurnEnds:
+    """Find how a template, by default the tokenizer's, ends a turn. This renders a few trial conversations."""
+    options = {"chat_template": chat_template}
+    question: Message = {"role": "user", "content": TRIAL_QUESTION}
+    reply: Message = {"role": "assistant", "content": TRIAL_REPLY}
+    after_text = None
+    with suppress(InputError):
+        after_text = _find_turn_end(tokenizer, Conversation([question, reply, question], None, options))
+
+    call: ToolCall = {
+        "type": "function",
+        "id": TRIAL_CALL_ID,
+        "function": {"name": "say", "arguments": {"word": TRIAL_REPLY}},
+    }
+    result: Message = {"role": "tool", "name": "say", "tool_call_id": TRIAL_CALL_ID, "content": TRIAL_QUESTION}
+    # Two calls tell the end of the turn from the end of a call. Some templates take only one call, and some none.
+    for calls in ([call, call], [call]):
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        with suppress(InputError):
+            trial = Conversation([question, reply, result], [TRIAL_TOOL], options)
+            return TurnEnds(after_text, _find_turn_end(tokenizer, trial))
+    return TurnEnds(after_text, None)
+
+
+def _find_turn_end(tokenizer: PreTrainedTokenizerBase, trial: Conversation) -> int | None:
+    """The token that ends the reply in a trial conversation, which has a question, the reply, and one more message."""
+    through_reply = render_conversation(tokenizer, trial.truncate(2))
+    if TRIAL_REPLY not in through_reply:
+        return None
+    within_reply = _markup_ids(tokenizer, "".join(through_reply.split(TRIAL_REPLY)[1:-1]))
+
+    def markup_after_reply(text: str) -> list[int]:
+        up_to_next_message = text.rpartition(TRIAL_REPLY)[2].partition(TRIAL_QUESTION)[0]
+        return [token_id for token_id in _markup_ids(tokenizer, up_to_next_message) if token_id not in within_reply]
+
+    closing = markup_after_reply(through_reply)
+    if not closing:  # as in GLM, where the marker that opens the next turn is what ends this one
+        opening = markup_after_reply(render_conversation(tokenizer, trial))
+        return opening[0] if opening else None
+
+    # The last token ends the turn, unless the template puts it at the end of every conversation.
+    question = trial.truncate(1)
+    unprompted = _markup_ids(tokenizer, render_conversation(tokenizer, question))
+    prompted = _markup_ids(tokenizer, render_conversation(tokenizer, question.with_options(add_generation_prompt=True)))
+    if unprompted[-1:] == closing[-1:]:
+        opens_turn_unasked = unprompted == prompted  # as some copies of Llama 3.1's template do
+        adds_final_eos = os.path.commonprefix([unprompted, prompted]) != unprompted  # as in Phi-3  # noqa: RUF071
+        if opens_turn_unasked or adds_final_eos:
+            return closing[0]
+    return closing[-1]
+
+
+def _markup_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The added tokens in a text. Not all markup is declared special, and some tokenizers add runs of white space."""
+    added_tokens = tokenizer.added_tokens_decoder
+    ids = tokenizer(str(text), add_special_tokens=False, split_special_tokens=False, verbose=False).input_ids
+    added_ids = [token_id for token_id in ids if token_id in added_tokens and token_id != tokenizer.unk_token_id]
+    return [token_id for token_id in added_ids if added_tokens[token_id].content.strip()]
 
 
 def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
@@ -132,8 +199,31 @@ def _apply_template(tokenizer: PreTrainedTokenizerBase, conversation: Conversati
         options["chat_template"] = None if tokenizer.chat_template else PLAIN_TEMPLATE
     try:
         return tokenizer.apply_chat_template(conversation.messages, tools=conversation.tools, tokenize=False, **options)
-    except (TemplateError, TypeError) as error:
+    except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"The model's chat template refuses a conversation: {error}") from None
+
+
+def _apply_template_to_strings_or_parts(
+    tokenizer: PreTrainedTokenizerBase, conversation: Conversation
+) -> tuple[Conversation, str]:
+    """The conversation in the form that the template reads, and its text.
+
+    The template of a vision model may read only lists of parts, and skip or refuse content that is a string.
+    """
+    in_parts = replace(conversation, messages=[_with_parts(message) for message in conversation.messages])
+    try:
+        text = _apply_template(tokenizer, conversation)
+    except InputError:
+        text_of_parts = _apply_template_to_parts(tokenizer, in_parts)
+        if _leaves_out_content(text_of_parts, conversation.messages) or not text_of_parts:
+            raise
+        return in_parts, text_of_parts
+
+    if _leaves_out_content(text, conversation.messages):
+        text_of_parts = _apply_template_to_parts(tokenizer, in_parts)
+        if len(text_of_parts) > len(text):
+            return in_parts, text_of_parts
+    return conversation, text
 
 
 def _apply_template_to_parts(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> str:

@@ -26,10 +26,11 @@ from transformers import (
 )
 from transformers.processing_utils import MultiModalData
 
-from .base_chat import Encoded, assistant_spans, encode, render
-from .base_conversation import MEDIA_KINDS, Conversation, MediaKind, Messages
+from .base_chat import Encoded, RenderedChat, encode, render
+from .base_conversation import MEDIA_KINDS, Conversation, MediaKind
 from .base_errors import InputError
 from .base_loss import IGNORED
+from .base_replies import ReplyFinder
 from .omni_arguments import (
     ARGUMENT_NAMES,
     OPTION_NAMES,
@@ -150,10 +151,9 @@ class OmniProcessor(ProcessorMixin):
             raise InputError("The processor needs text, with a marker for each item of media.")
 
         prompts = []
-        bos_token = self.tokenizer.bos_token
         for prompt_text in texts:
-            has_bos = bool(bos_token) and prompt_text.startswith(bos_token)  # as it does if a chat template wrote it
-            tokens = encode(self.tokenizer, prompt_text, options.get("add_special_tokens", not has_bos))
+            add_special_tokens = options.get("add_special_tokens", not self._has_bos(prompt_text))
+            tokens = encode(self.tokenizer, prompt_text, add_special_tokens)
             prompts.append(Prompt(tokens, media={}))
 
         for kind, media in zip(MEDIA_KINDS, (images, videos, audio), strict=True):
@@ -192,7 +192,8 @@ class OmniProcessor(ProcessorMixin):
             if tokenize:
                 prompt = Prompt(encode(self.tokenizer, text), media)
                 if return_assistant_tokens_mask:
-                    prompt.reply_spans = self._reply_spans(text, messages, chat_template=template, **kwargs)
+                    finder = ReplyFinder(self.tokenizer, template)
+                    prompt.reply_spans = finder.spans_in(text, Conversation.from_options(messages, **kwargs))
                 prompts.append(prompt)
 
         if not tokenize:
@@ -200,29 +201,21 @@ class OmniProcessor(ProcessorMixin):
         batch = self._make_batch(prompts, options, with_assistant_masks=return_assistant_tokens_mask)
         return batch if return_dict else batch["input_ids"]
 
-    def _reply_spans(self, text: str, messages: Messages, /, **template_options: Any) -> list[range]:
-        """Where the replies stand in `text`. A reply that the template rewrote once another followed is left out."""
-        template_options.pop("add_generation_prompt", None)
-        spans = []
-        for version in assistant_spans(self.tokenizer, Conversation.from_options(messages, **template_options)):
-            if text.startswith(version.text):
-                spans += version.spans
-        return spans
-
     def collate(self, samples: list[dict[str, Any]], **kwargs: Any) -> dict[str, Tensor]:
         """A `data_collator` for `Trainer`, with labels on the assistant's turns. Samples may differ in modalities.
 
         Args:
             samples: Each has `messages`, or else a `text` that is learnt whole. Media stands in the messages' parts, or
-                in the sample's `images`, `videos` and `audio`.
+                in the sample's `images`, `videos` and `audio`. The template gets `tools` and `chat_template_kwargs`.
             kwargs: As for a call of the processor.
         """
+        finder = ReplyFinder(self.tokenizer, self._resolve_chat_template(None))
         prompts = []
         for sample in samples:
             if sample.get("messages") is None:
                 prompts.append(self._text_prompt(sample["text"]))
             else:
-                prompts += self._conversation_prompts(sample)
+                prompts += self._conversation_prompts(sample, finder)
 
         options = read_options(kwargs)
         options.setdefault("padding", True)
@@ -235,21 +228,24 @@ class OmniProcessor(ProcessorMixin):
         return {**batch, "labels": labels.masked_fill(is_first_token, IGNORED)}
 
     def _text_prompt(self, text: str) -> Prompt:
-        """Plain text, all of which is learnt. It goes through `render`, so that special tokens in it stay text."""
-        rendered = render(self.tokenizer, [{"role": "user", "content": text}], "{{ messages[0].content }}")
-        tokens = encode(self.tokenizer, rendered, add_special_tokens=True)
+        """A text that is learnt whole. Its special tokens count, except for markers, since it has no media."""
+        rendered = RenderedChat(text)
+        rendered.masked = text
+        for marker in map(self._marker, MEDIA_KINDS):
+            rendered.masked = rendered.masked.replace(marker, "x" * len(marker))
+        tokens = encode(self.tokenizer, rendered, add_special_tokens=not self._has_bos(text))
         return Prompt(tokens, media={}, reply_spans=[range(1, len(text) + 1)])
 
-    def _conversation_prompts(self, sample: dict[str, Any]) -> list[Prompt]:
+    def _conversation_prompts(self, sample: dict[str, Any], finder: ReplyFinder) -> list[Prompt]:
         """Usually one prompt. If the template rewrites earlier replies, there is one for each version of the text."""
         columns = {kind: list_items(kind, sample.get(name)) for kind, name in ARGUMENT_NAMES.items()}
         conversation = Conversation(
             separate_media(sample["messages"]).messages,
             tools=sample.get("tools"),
-            template_options={"chat_template": self._resolve_chat_template(None)},
+            template_options=sample.get("chat_template_kwargs") or {},
         )
         prompts = []
-        for version in assistant_spans(self.tokenizer, conversation):
+        for version in finder.versions(conversation):
             media = separate_media(sample["messages"][: version.message_count], columns).media
             prompts.append(Prompt(encode(self.tokenizer, version.text), media, version.spans))
         if not prompts:
@@ -291,6 +287,11 @@ class OmniProcessor(ProcessorMixin):
         )
 
     # From prompts to a batch
+
+    def _has_bos(self, text: str) -> bool:
+        """Whether the text begins with BOS already, as it does if a chat template wrote it."""
+        bos_token = self.tokenizer.bos_token
+        return bool(bos_token) and text.startswith(bos_token)
 
     def _marker(self, kind: MediaKind) -> str:
         return {"image": self.image_token, "video": self.video_token, "audio": self.audio_token}[kind]

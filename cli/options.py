@@ -16,7 +16,13 @@ NewFolder = Annotated[Path, Argument(help="The folder to create.")]
 
 Data = Annotated[list[str], Option(help=DATA_HELP)]
 Column = Annotated[str | None, Option(help="The column to read as text, if the data has none of the usual columns.")]
-SeqLen = Annotated[int | None, Option(help="The most tokens in a row.", show_default="512")]
+SeqLen = Annotated[
+    int | None,
+    Option(
+        help="The most tokens in a row. A longer text is cut into rows, and a longer conversation is skipped.",
+        show_default="512 for text, the model's context for conversations",
+    ),
+]
 
 Device = Annotated[str | None, Option(help="Where to run, such as cpu or cuda:1.", show_default="the GPUs, if any")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")]

@@ -22,7 +22,10 @@ HALF_PRECISION_ROUNDING = 5e-2
 
 
 def pack(rows: list[TokenRow], seq_len: int) -> list[TokenRow]:
-    """Take the longest row that remains, fill it up to `seq_len` with the shortest ones, and repeat."""
+    """Take the longest row that remains, fill it up to `seq_len` with the shortest ones, and repeat.
+
+    A conversation may be longer than `seq_len`. It stays whole, in a row of its own.
+    """
     remaining = deque(sorted(rows, key=_length))
     packed = []
     while remaining:

@@ -1,15 +1,19 @@
-"""Cuts documents into rows of tokens with labels, and pads rows into batches, for training, scoring and fitting.
+"""Turns documents into rows of tokens with labels, and pads rows into batches, for training, scoring and fitting.
 
 A document is a text or a conversation. All of a text has labels, except for its prompt if it has one. In a
 conversation only the assistant's replies have labels.
+
+A plain text is cut into as many rows as it needs. A conversation, or a prompt with its completion, is never cut, since
+a reply means nothing without its question. If it is too long, it is skipped, and `RowMaker.check` tells the user.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -17,17 +21,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..base_chat import assistant_spans, bos_ids, encode, encode_text, render_conversation
+from ..base_chat import bos_ids, encode, encode_raw, encode_text, render_conversation
 from ..base_conversation import Conversation, Message, Messages, Tool
 from ..base_errors import InputError
 from ..base_loss import IGNORED
+from ..base_replies import ChatVersion, ReplyFinder
 from ..checkpoints.loading import media_processor
 from ..checkpoints.source import Source
-from ..utils.models import context_length, modalities, require_in_vocabulary, require_towers
+from ..utils.console import note, progress
+from ..utils.models import context_length, host_of, modalities, require_in_vocabulary, require_towers
+from .documents import Documents
 from .forms import Document
 
 DEFAULT_SEQ_LEN = 512
 MIN_SEQ_LEN = 4
+MAX_SKIPPED_SHARE = 0.1  # if more of the documents than this are too long, the command stops
+PLACEHOLDER_FIELDS = ("image_token_id", "video_token_id", "audio_token_id")  # of a config
 
 
 class TokenRow(TypedDict):
@@ -40,6 +49,7 @@ class TokenRow(TypedDict):
     # Only a row with media has these. The processor reads the media again for each batch.
     messages: NotRequired[Messages]
     tools: NotRequired[list[Tool] | None]
+    chat_template_kwargs: NotRequired[dict[str, Any]]
 
 
 # A model's keyword arguments: `input_ids` and `labels` as [rows, tokens], and perhaps `position_ids` or media.
@@ -53,8 +63,15 @@ class _LabelledTokens(NamedTuple):
     labels: list[int]
 
 
+class _TooLong(NamedTuple):
+    """A document that may not be cut, and does not fit a row."""
+
+    place: str
+    tokens: int
+
+
 def row_length(seq_len: int | None, config: PreTrainedConfig) -> int:
-    """The most tokens in a row: `seq_len` if the model can read so many, or by default up to `DEFAULT_SEQ_LEN`."""
+    """The length to which text is cut and packed: `seq_len` if the model reads so many, or up to `DEFAULT_SEQ_LEN`."""
     context = context_length(config)
     if seq_len is None:
         return min(DEFAULT_SEQ_LEN, context) if context else DEFAULT_SEQ_LEN
@@ -65,13 +82,14 @@ def row_length(seq_len: int | None, config: PreTrainedConfig) -> int:
 
 
 def make_rows(documents: list[Document], tokenizer: PreTrainedTokenizerBase, seq_len: int) -> list[TokenRow]:
-    """Cut documents without media into rows of at most `seq_len` tokens. No row holds parts of two documents."""
-    bos = bos_ids(tokenizer)
+    """The rows of at most `seq_len` tokens for documents without media, from a tokenizer alone."""
+    encoder = _DocumentEncoder(tokenizer, text_length=seq_len, max_length=seq_len)
     rows: list[TokenRow] = []
     for document in documents:
-        sequences = _tokenize_chat(tokenizer, document) if document.messages else [_tokenize_text(tokenizer, document)]
-        for tokens in sequences:
-            rows += _cut_into_rows(tokens, bos, seq_len, document.number)
+        with _naming_place(document):
+            document_rows = encoder.rows(document)
+        if _longest(document_rows) <= seq_len:
+            rows += document_rows
     return rows
 
 
@@ -92,7 +110,11 @@ def collate(rows: Sequence[TokenRow]) -> Batch:
 class RowMaker:
     """Makes rows from documents, and batches from rows, with one model's tokenizer and processor.
 
-    A conversation with media is one row, never cut. Its files are checked at once, and read again for each batch.
+    A conversation with media is one row. Its files are checked at once, and read again for each batch.
+
+    Args:
+        seq_len: The most tokens in any row. If None, plain text is cut as `row_length` says, and a conversation may
+            be as long as the model's context.
     """
 
     def __init__(self, source: Source, seq_len: int | None) -> None:
@@ -100,19 +122,53 @@ class RowMaker:
         self.seq_len = seq_len
         self.tokenizer = source.tokenizer()
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a row that is never cut, such as a conversation."""
+        return self.seq_len or context_length(self.source.config) or sys.maxsize
+
+    def check(self, documents: Documents) -> None:
+        """Go through all the documents once, so that no call of `rows` can fail or skip one without the user knowing.
+
+        This raises for any document that the model cannot take. It reports those that are too long, and raises if they
+        are many. It renders each conversation and opens its media, but tokenises only where the result is in doubt.
+        """
+        too_long = []
+        with progress("Checking the data", 1) as advance:
+            for window in documents.windows():
+                for document in documents.read(window):
+                    if self._surely_fits(document):
+                        continue
+                    length = _longest(self._document_rows(document))
+                    if length > self.max_length:
+                        too_long.append(_TooLong(_place(document), length))
+                advance(documents.share(window))
+
+        if len(too_long) > MAX_SKIPPED_SHARE * documents.count:
+            raise InputError(self._describe_too_long(too_long, documents.count))
+        if too_long:
+            note(f"Skipped: {self._describe_too_long(too_long, documents.count)}")
+
     def rows(self, documents: list[Document], allow_none: bool = False) -> list[TokenRow]:
-        """The rows without media, and then those with. Unless `allow_none`, it is an error if there are no rows."""
-        config = self.source.config
-        without_media = [document for document in documents if not document.has_media]
+        """The rows without media, and then those with. No row holds parts of two documents.
+
+        Documents that are too long are skipped. Unless `allow_none`, it is an error if there are no rows.
+        """
         rows: list[TokenRow] = []
-        if without_media:
-            rows += make_rows(without_media, self.tokenizer, row_length(self.seq_len, config))
-        rows += [self._media_row(document) for document in documents if document.has_media]
-        if not rows and not allow_none:
-            raise InputError("The data has no token to predict.")
-        largest_id = max((int(row["input_ids"].max()) for row in rows), default=0)
-        require_in_vocabulary(largest_id, config)
-        return rows
+        too_long = []
+        for document in sorted(documents, key=lambda document: document.has_media):
+            document_rows = self._document_rows(document)
+            length = _longest(document_rows)
+            if length <= self.max_length:
+                rows += document_rows
+            else:
+                too_long.append(_TooLong(_place(document), length))
+
+        if rows or allow_none:
+            return rows
+        if too_long:
+            raise InputError(self._describe_too_long(too_long, len(documents)))
+        raise InputError("The data has no token to predict.")
 
     def collate(self, rows: Sequence[TokenRow]) -> Batch:
         """One batch, in which the rows with media come first."""
@@ -143,70 +199,195 @@ class RowMaker:
         takes_audio = "audio" in modalities(self.source.config)
         return partial(media_processor(self.source).collate, load_audio_from_video=takes_audio)
 
-    def _media_row(self, document: Document) -> TokenRow:
+    @cached_property
+    def _encoder(self) -> "_DocumentEncoder":
+        config = self.source.config
+        placeholder_ids = {getattr(host_of(config), name, None) for name in PLACEHOLDER_FIELDS}
+        return _DocumentEncoder(self.tokenizer, row_length(self.seq_len, config), self.max_length, placeholder_ids)
+
+    @cached_property
+    def _unknown_tokens(self) -> set[str]:
+        """The tokens that the tokenizer has and the model lacks. Usually there are none, or a few added ones."""
+        vocab_size = self.source.config.get_text_config().vocab_size
+        return {token for token, token_id in self.tokenizer.get_vocab().items() if token_id >= vocab_size}
+
+    @cached_property
+    def _lacks_ordinary_tokens(self) -> bool:
+        """Whether any of the unknown tokens is not an added one, so that a search of the text could miss it."""
+        return not self._unknown_tokens <= set(self.tokenizer.get_added_vocab())
+
+    def _surely_fits(self, document: Document) -> bool:
+        """Whether the document is known, without tokenising it, to fit a row and to have no unknown token."""
+        encoder = self._encoder
+        if document.has_media or self._lacks_ordinary_tokens:
+            return False
+        if document.messages:
+            with _naming_place(document):
+                texts = [str(version.text) for version in encoder.chat_versions(document)]
+        else:
+            texts = [self.tokenizer.decode(encoder.bos) + document.text + (self.tokenizer.eos_token or "")]
+
+        for text in texts:
+            # A token stands for a byte at least. Only the space that some tokenizers put before a text has none.
+            could_be_too_long = len(text.encode()) + 1 > self.max_length
+            if could_be_too_long and (document.messages or document.prompt):
+                return False
+            if any(token in text for token in self._unknown_tokens):
+                return False
+        return True
+
+    def _document_rows(self, document: Document) -> list[TokenRow]:
+        """The rows of one document, however long."""
         with _naming_place(document):
-            require_towers(self.source.config, document.messages)
-            _require_tools_rendered(self.tokenizer, Conversation(document.messages, document.tools))
-            batch = self._process_media([{"messages": document.messages, "tools": document.tools}])
-            length = batch["input_ids"].shape[1]
-            limit = self.seq_len or context_length(self.source.config)
-            if limit and length > limit:
-                raise InputError(f"The conversation has {length:,} tokens, and the limit is {limit:,}.")
-        # A template that rewrites earlier replies gives several rows. The last is the whole conversation.
+            rows = [self._media_row(document)] if document.has_media else self._encoder.rows(document)
+            largest_id = max((int(row["input_ids"].max()) for row in rows), default=0)
+            require_in_vocabulary(largest_id, self.source.config)
+        return rows
+
+    def _media_row(self, document: Document) -> TokenRow:
+        conversation = _conversation_of(document)
+        template_options = dict(conversation.template_options)
+        require_towers(self.source.config, document.messages)
+        _require_tools_rendered(self.tokenizer, conversation)
+        sample = {"messages": document.messages, "tools": document.tools, "chat_template_kwargs": template_options}
+        batch = self._process_media([sample])
+        # A template that rewrites earlier replies gives several rows, padded to one length. The last has every turn.
         return {
             "messages": document.messages,
             "tools": document.tools,
+            "chat_template_kwargs": template_options,
             "document": document.number,
             "input_ids": batch["input_ids"][-1].int(),
             "labels": batch["labels"][-1].int(),
         }
 
-
-def _tokenize_text(tokenizer: PreTrainedTokenizerBase, document: Document) -> _LabelledTokens:
-    ids = encode_text(tokenizer, document.text)
-    if tokenizer.eos_token_id is not None and not document.unfinished:
-        ids.append(tokenizer.eos_token_id)
-    # A token may span the end of the prompt and the start of the completion. Such a token is learnt.
-    prompt_ids = encode_text(tokenizer, document.text[: document.prompt])
-    prompt_length = len(os.path.commonprefix([ids, prompt_ids]))  # noqa: RUF071
-    return _LabelledTokens(ids, [IGNORED] * prompt_length + ids[prompt_length:])
-
-
-def _tokenize_chat(tokenizer: PreTrainedTokenizerBase, document: Document) -> Iterator[_LabelledTokens]:
-    """One sequence, or several if the chat template rewrites earlier replies, for instance to drop their reasoning."""
-    conversation = Conversation(document.messages, document.tools)
-    with _naming_place(document):
-        _require_tools_rendered(tokenizer, conversation)
-        for replies in assistant_spans(tokenizer, conversation):
-            encoded = encode(tokenizer, replies.text)
-            labels = []
-            for token_id, end in zip(encoded.ids, encoded.ends, strict=True):
-                is_in_reply = any(end in span for span in replies.spans)
-                labels.append(token_id if is_in_reply else IGNORED)
-            yield _LabelledTokens(encoded.ids, labels)
+    def _describe_too_long(self, too_long: list[_TooLong], document_count: int) -> str:
+        """How many documents do not fit, and the `seq_len` that would hold them."""
+        context = context_length(self.source.config) or sys.maxsize
+        longest = max(too_long, key=lambda document: document.tokens)
+        lengths_within_context = [document.tokens for document in too_long if document.tokens <= context]
+        sentences = [
+            f"{len(too_long):,} of {document_count:,} documents do not fit a row, and a reply is never cut from its "
+            f"prompt. The longest, {longest.place}, has {longest.tokens:,} tokens, and the limit is "
+            f"{self.max_length:,}."
+        ]
+        if lengths_within_context:
+            sentences.append(
+                f"--seq-len {max(lengths_within_context)} would hold {len(lengths_within_context):,} more."
+            )
+        if longest.tokens > context:
+            sentences.append(f"The model reads at most {context:,} tokens, so shorten those that have more.")
+        return " ".join(sentences)
 
 
-def _cut_into_rows(tokens: _LabelledTokens, bos: list[int], seq_len: int, document_number: int) -> Iterator[TokenRow]:
-    """Rows that each begin with `bos`. One that has nothing to predict is left out."""
-    has_bos = tokens.ids[: len(bos)] == bos  # a chat template may have written it already
-    first = len(bos) if has_bos else 0
-    step = seq_len - len(bos)
-    for start in range(first, len(tokens.ids), step):
-        input_ids = bos + tokens.ids[start : start + step]
-        labels = [IGNORED] * len(bos) + tokens.labels[start : start + step]
-        if any(label != IGNORED for label in labels[1:]):  # nothing predicts a row's first token
-            yield {
-                "input_ids": torch.tensor(input_ids, dtype=torch.int32),
-                "labels": torch.tensor(labels, dtype=torch.int32),
-                "document": document_number,
-            }
+class _DocumentEncoder:
+    """Tokenises and labels documents without media.
+
+    Args:
+        text_length: The length of the rows into which a plain text is cut.
+        max_length: The length up to which a text in the chat format stays whole.
+        placeholder_ids: The tokens that stand for media. A text has no media, so there they are spelt out.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        text_length: int,
+        max_length: int,
+        placeholder_ids: Collection[int | None] = (),
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.text_length = text_length
+        self.max_length = max_length
+        self.placeholder_ids = placeholder_ids
+        self.bos = bos_ids(tokenizer)
+        self.added_ids = set(tokenizer.added_tokens_decoder)
+        self.finder = ReplyFinder(tokenizer)
+
+    def rows(self, document: Document) -> list[TokenRow]:
+        """The document's rows, which may be longer than `max_length`. One that has nothing to predict is left out."""
+        if document.messages:
+            sequences = [self._label_replies(version) for version in self.chat_versions(document)]
+        else:
+            tokens = self._label_text(document)
+            stays_whole = document.prompt or self._is_rendered_chat(tokens.ids)
+            sequences = [tokens] if stays_whole else list(self._cut(tokens))
+
+        rows: list[TokenRow] = []
+        for ids, labels in sequences:
+            if any(label != IGNORED for label in labels[1:]):  # nothing predicts a row's first token
+                input_ids = torch.tensor(ids, dtype=torch.int32)
+                label_ids = torch.tensor(labels, dtype=torch.int32)
+                rows.append({"input_ids": input_ids, "labels": label_ids, "document": document.number})
+        return rows
+
+    def chat_versions(self, document: Document) -> list[ChatVersion]:
+        """One text, or several if the chat template rewrites earlier replies, for instance to drop their reasoning."""
+        conversation = _conversation_of(document)
+        _require_tools_rendered(self.tokenizer, conversation)
+        return self.finder.versions(conversation)
+
+    def _label_replies(self, version: ChatVersion) -> _LabelledTokens:
+        """The tokens are those that the server would give the model, so BOS is there only if the template writes it."""
+        encoded = encode(self.tokenizer, version.text)
+        labels = []
+        for token_id, end in zip(encoded.ids, encoded.ends, strict=True):
+            is_in_reply = any(end in span for span in version.spans)
+            labels.append(token_id if is_in_reply else IGNORED)
+        return _LabelledTokens(encoded.ids, labels)
+
+    def _label_text(self, document: Document) -> _LabelledTokens:
+        ids = self._encode(document.text)
+        eos_token = self.tokenizer.eos_token
+        if eos_token and not document.unfinished and not document.text.rstrip().endswith(eos_token):
+            ids.append(self.tokenizer.eos_token_id)
+        # A token may span the end of the prompt and the start of the completion. Such a token is learnt.
+        prompt_ids = self._encode(document.text[: document.prompt]) if document.prompt else self.bos
+        prompt_length = len(os.path.commonprefix([ids, prompt_ids]))  # noqa: RUF071
+        return _LabelledTokens(ids, [IGNORED] * prompt_length + ids[prompt_length:])
+
+    def _encode(self, text: str) -> list[int]:
+        ids = []
+        for token_id in encode_raw(self.tokenizer, text):
+            if token_id in self.placeholder_ids and token_id in self.added_ids:
+                ids += encode_text(self.tokenizer, self.tokenizer.decode([token_id]))
+            else:
+                ids.append(token_id)
+        return ids
+
+    def _is_rendered_chat(self, ids: list[int]) -> bool:
+        """Whether a text fits one row, begins with markup and holds the end of a turn, as a template's output does."""
+        body = ids[len(self.bos) :]
+        if not body or len(ids) > self.max_length:
+            return False
+        return body[0] in self.added_ids and self.finder.turn_ends.after_text in body
+
+    def _cut(self, tokens: _LabelledTokens) -> Iterator[_LabelledTokens]:
+        """Pieces of at most `text_length` tokens that each begin with BOS."""
+        bos_labels = [IGNORED] * len(self.bos)
+        step = self.text_length - len(self.bos)
+        for start in range(len(self.bos), len(tokens.ids), step):
+            piece = slice(start, start + step)
+            yield _LabelledTokens(self.bos + tokens.ids[piece], bos_labels + tokens.labels[piece])
+
+
+def _conversation_of(document: Document) -> Conversation:
+    return Conversation(document.messages, document.tools, document.template_options)
+
+
+def _longest(rows: list[TokenRow]) -> int:
+    return max((len(row["input_ids"]) for row in rows), default=0)
 
 
 def _require_tools_rendered(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> None:
     """Refuse a conversation whose tools or calls the chat template leaves out, since the model would never see them."""
 
     def renders_the_same(changed: Conversation) -> bool:
-        return render_conversation(tokenizer, changed) == render_conversation(tokenizer, conversation)
+        text = render_conversation(tokenizer, conversation)
+        try:
+            return render_conversation(tokenizer, changed) == text
+        except InputError:  # a template may refuse the result of a call that was never made
+            return False
 
     if conversation.tools is not None and renders_the_same(replace(conversation, tools=None)):
         raise InputError("The model's chat template leaves out its tools.")
@@ -222,10 +403,15 @@ def _without_tool_calls(message: Message) -> Message:
     return message
 
 
+def _place(document: Document) -> str:
+    """Where the user finds the document. `Documents` keeps the file and line of conversations only."""
+    return document.where or f"document {document.number + 1:,}"
+
+
 @contextmanager
 def _naming_place(document: Document) -> Iterator[None]:
     """Put the document's file and line before the message of any `InputError`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{document.where}: {error}") from None
+        raise InputError(f"{_place(document)}: {error}") from None

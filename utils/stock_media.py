@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ProcessorMixin
 
-from ..base_chat import AssistantSpans, RenderedChat, assistant_spans, encode, encode_text, render
+from ..base_chat import RenderedChat, encode, encode_text, render
 from ..base_conversation import Conversation, MediaKind, Messages
 from ..base_errors import InputError, as_input_error
 from ..base_loss import IGNORED
+from ..base_replies import ChatVersion, ReplyFinder
 from ..omni_arguments import ARGUMENT_NAMES, MediaByKind, separate_media
 from ..omni_media import MediaSource, Picture, load_audio, load_image, load_video
 
@@ -57,12 +58,13 @@ class StockProcessor:
     def collate(self, samples: list[dict[str, Any]], **options: Any) -> dict[str, Tensor]:
         """A batch of conversations, padded on the right, with labels on the assistant's turns."""
         # A template that rewrites earlier replies gives a row for each version of the conversation.
+        finder = ReplyFinder(self.tokenizer, self.template)
         versions = []
         media = []
         for sample in samples:
             bare_messages = separate_media(sample["messages"]).messages
-            conversation = Conversation(bare_messages, sample.get("tools"), {"chat_template": self.template})
-            for version in assistant_spans(self.tokenizer, conversation):
+            conversation = Conversation(bare_messages, sample.get("tools"), sample.get("chat_template_kwargs") or {})
+            for version in finder.versions(conversation):
                 versions.append(version)
                 media.append(separate_media(sample["messages"][: version.message_count]).media)
 
@@ -71,7 +73,7 @@ class StockProcessor:
         batch["labels"] = torch.stack(labels)
         return batch
 
-    def _labels(self, version: AssistantSpans, input_ids: Tensor) -> Tensor:
+    def _labels(self, version: ChatVersion, input_ids: Tensor) -> Tensor:
         """The labels of one row.
 
         The replies are known only in the text, where an item of media is one placeholder. The processor has expanded

@@ -2,11 +2,14 @@
 
 import pytest
 import tiny
+from tokenizers import AddedToken
 
 from oblivion import InputError
-from oblivion.base_chat import encode, render
+from oblivion.base_chat import encode, encode_raw, render
+from oblivion.checkpoints.source import Source
 from oblivion.data.documents import Documents
-from oblivion.data.rows import make_rows
+from oblivion.data.packing import pack
+from oblivion.data.rows import RowMaker, make_rows
 
 TALK = [
     {"role": role, "content": content}
@@ -72,9 +75,9 @@ def test_a_template_that_drops_earlier_reasoning_gives_each_turn_its_own_row():
     assert "(hm)" not in tokenizer.decode(rows[1]["input_ids"])
 
 
-def test_a_model_without_a_template_learns_plain_turns():
+def test_a_model_without_a_template_learns_plain_turns_that_end_with_eos():
     tokenizer = tiny.tokenizer(chat_template=None)
-    assert labelled(rows_of([TALK], tokenizer, 200), tokenizer) == [" (hm) Yes\n\n (so) No\n\n"]
+    assert labelled(rows_of([TALK], tokenizer, 200), tokenizer) == [" (hm) Yes</s>", " (so) No</s>"]
 
 
 def test_special_tokens_that_a_user_typed_stay_text():
@@ -82,4 +85,119 @@ def test_special_tokens_that_a_user_typed_stay_text():
     ids = encode(tokenizer, render(tokenizer, [{"role": "user", "content": typed}], add_generation_prompt=True))[0]
     assert [tiny.SPECIAL[id] for id in ids if id < len(tiny.SPECIAL)] == ["<s>", "<|turn|>", "</s>", "<|turn|>"]
     assert typed in tokenizer.decode(ids)
-    assert rows_of([typed], tokenizer, 200)[0]["input_ids"][:-1].min() >= len(tiny.SPECIAL)
+    (row,) = rows_of([[TALK[0], {"role": "assistant", "content": typed}]], tokenizer)
+    assert labelled([row], tokenizer) == [typed + "</s>"]
+    assert [id for id in row["labels"].tolist() if 0 <= id < len(tiny.SPECIAL)] == [tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_text_in_the_chat_format_has_its_special_tokens_and_one_bos(adds_bos):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_bos_token = adds_bos
+    text, want = tokenizer.apply_chat_template(TALK, tokenize=False), tokenizer.apply_chat_template(TALK)["input_ids"]
+    assert encode_raw(tokenizer, text) == want
+    assert encode_raw(tokenizer, "a</s>") == tokenizer("a</s>").input_ids
+    whole, completed = rows_of([text, {"prompt": text[:-6], "completion": text[-6:]}], tokenizer)
+    assert whole["input_ids"].tolist() == completed["input_ids"].tolist() == want
+    assert labelled([completed], tokenizer) == ["No</s>"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "lost"),
+    [
+        ({"content": "<think>Seven is odd.</think>Odd."}, "some text .* 'Seven is odd.'"),
+        ({"content": "Odd.", "reasoning_content": "Seven is odd."}, "the reasoning .* 'Seven is odd.'"),
+        ({"content": "", "tool_calls": CALL["tool_calls"] * 2}, "its tool calls, or some"),
+    ],
+)
+def test_what_a_template_leaves_out_of_a_reply_is_refused(reply, lost):
+    template = tiny.TEMPLATE.replace(
+        "m.content", "m.tool_calls[0].function.name if m.tool_calls else m.content.split('</think>') | last"
+    )
+    with pytest.raises(InputError, match=f"row 1: .* leaves out {lost}"):
+        rows_of([[TALK[0], {"role": "assistant", **reply}]], tiny.tokenizer(chat_template=template))
+
+
+def test_a_reply_that_the_next_turns_marker_ends_learns_that_marker():
+    tokenizer = tiny.tokenizer(chat_template=tiny.TEMPLATE.replace("</s>", ""))
+    assert labelled(rows_of([TALK], tokenizer), tokenizer) == ["(hm) Yes<|turn|>(so) No<|turn|>"]
+
+
+def test_a_stop_token_that_absorbs_white_space_is_learnt():
+    tokenizer = tiny.tokenizer(chat_template=tiny.TEMPLATE.replace("</s>", "<|end|>\n"))
+    tokenizer.add_tokens([AddedToken("<|end|>", rstrip=True, special=True)])  # as Phi-3's does
+    assert labelled(rows_of([TALK], tokenizer), tokenizer) == ["(hm) Yes<|end|>(so) No<|end|>"]
+
+
+def maker_of(folder, seq_len=None, tokenizer=None, **changes):
+    tiny.llama(**{"max_position_embeddings": 2048} | changes).save_pretrained(folder)
+    (tokenizer or tiny.tokenizer()).save_pretrained(folder)
+    return RowMaker(Source(folder), seq_len)
+
+
+def chat_of(tokens):
+    """A conversation of exactly so many tokens."""
+    return {"messages": [{"role": "user", "content": "q" * (tokens - 21)}, {"role": "assistant", "content": "a"}]}
+
+
+def lengths(rows):
+    return [len(row["input_ids"]) for row in rows]
+
+
+def test_by_default_only_plain_text_is_cut(tmp_path):
+    rendered = tiny.tokenizer().apply_chat_template(chat_of(800)["messages"], tokenize=False)
+    items = [chat_of(2048), {"prompt": "q" * 698, "completion": "a"}, {"text": rendered}, {"text": "t" * 599}]
+    rows = maker_of(tmp_path).rows(list(Documents(items)))
+    assert lengths(rows) == [2048, 700, 800, 512, 88]
+    assert lengths(pack([*rows, rows[-1]], 512)) == [2048, 800, 700, 512, 176]
+
+
+def test_a_few_long_conversations_are_skipped_and_counted(tmp_path, capsys):
+    documents = Documents([chat_of(64)] * 18 + [chat_of(65), {"prompt": "q" * 98, "completion": "a"}])
+    maker = maker_of(tmp_path, 64)
+    maker.check(documents)
+    assert "Skipped: 2 of 20 documents" in capsys.readouterr().err
+    assert lengths(maker.rows(list(documents))) == [64] * 18
+
+
+def test_many_long_conversations_stop_the_command_and_name_the_length_that_would_do(tmp_path, capsys):
+    documents = Documents([chat_of(64)] * 7 + [chat_of(90), chat_of(70), chat_of(80)])
+    with pytest.raises(InputError, match=r"3 of 10 .* row 8, has 90 tokens.* --seq-len 90 would hold 3 more"):
+        maker_of(tmp_path, 64).check(documents)
+    maker_of(tmp_path, 90).check(documents)
+    assert "Skipped" not in capsys.readouterr().err
+    with pytest.raises(InputError, match="reads at most 75 tokens") as refusal:
+        maker_of(tmp_path, max_position_embeddings=75).check(documents)
+    assert "--seq-len" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("bad_row", "message"),
+    [
+        (chat_of(30) | {"tools": [TOOL]}, "row 41: .* leaves out its tools"),
+        (chat_of(30) | {"image": "cat.png"}, "row 41: This model takes no image"),
+        ({"text": "a <new> b"}, "41: The tokenizer makes token 267"),
+        ({"messages": [TALK[0], {"role": "assistant", "content": "<new>"}]}, "row 41: The tokenizer makes token 267"),
+    ],
+)
+def test_a_bad_row_in_the_last_window_is_refused_at_once(tmp_path, monkeypatch, bad_row, message):
+    monkeypatch.setattr("oblivion.data.documents.SMALL_DATA_BYTES", 1000)
+    monkeypatch.setattr("oblivion.data.documents.WINDOW_BYTES", 1000)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    documents = Documents([chat_of(30)] * 40 + [bad_row])
+    assert len(documents.windows()) > 1
+    with pytest.raises(InputError, match=message):
+        maker_of(tmp_path, tokenizer=tokenizer, vocab_size=267).check(documents)
+
+
+def test_the_check_tokenises_nothing_that_surely_fits(tmp_path, monkeypatch):
+    monkeypatch.setattr("oblivion.data.rows.encode", None)
+    monkeypatch.setattr("oblivion.data.rows.encode_raw", None)
+    maker_of(tmp_path).check(Documents([chat_of(900), {"text": "t" * 9000}, {"prompt": "q", "completion": "a"}]))
+
+
+def test_a_rows_template_options_reach_the_template():
+    tokenizer = tiny.tokenizer(chat_template="{{ mood }}" + tiny.TEMPLATE)
+    (row,) = rows_of([{"messages": TALK, "chat_template_kwargs": {"mood": "calm"}}], tokenizer)
+    assert row["input_ids"].tolist() == tokenizer.apply_chat_template(TALK, mood="calm")["input_ids"]
