@@ -1,5 +1,6 @@
 """Checked access to the cells of one record, which is a line of JSON or a row of a table, as the user saved it."""
 
+import ast
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -71,10 +72,16 @@ class Cells:
         return value
 
     def parse(self, value: object, name: str) -> Any:
-        """A table holds a list or an object as JSON text, which is parsed. Any other value is returned as it is."""
-        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        """A table holds a list or an object as text, which is parsed. Any other value is returned as it is."""
+        if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+            return value
+        try:
             return parse_json(value, f'{self.where}: "{name}"')
-        return value
+        except InputError as json_error:
+            try:
+                return ast.literal_eval(value.strip())  # pandas writes such cells as Python prints them
+            except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                raise json_error from None
 
 
 def _is_null(value: object) -> bool:

@@ -5,6 +5,7 @@ OpenAI's "messages", ShareGPT's "conversations", TRL's "prompt" with "completion
 and "output", or "question" and "answer".
 """
 
+import re
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -25,6 +26,7 @@ FORMS = (
     '"text", "messages", "conversations", "prompt" and "completion", "chosen", "instruction" and "output", '
     'or "question" and "answer"'
 )
+TURNS_AS_TEXT = re.compile(r"""\[\s*\{.*["']role["']:\s*["'](system|user|assistant)["']""")  # in a table's cell
 GOOD_LABELS = ("true", "1")
 BAD_LABELS = ("false", "0")
 # Arguments of `apply_chat_template` that a record may not set: they would replace the template, or change its result.
@@ -226,7 +228,7 @@ class RecordReader:
     def _text_or_turns(self, value: object, column: str) -> str | list[JsonObject]:
         if isinstance(value, dict):
             return [value]
-        if isinstance(value, list):
+        if isinstance(value, list) or (isinstance(value, str) and TURNS_AS_TEXT.match(value)):
             return self.cells.as_objects(value, column)
         return self.cells.as_string(value, column)
 

@@ -13,7 +13,7 @@ from ..base_errors import InputError
 from .cells import Cells
 
 QUESTION_COLUMNS = ("question", "question_stem", "problem")
-ANSWER_COLUMNS = ("answer", "answerKey", "answerkey", "answer_number")
+ANSWER_COLUMNS = ("answer", "answerKey", "answerkey", "answer_number")  # a table's header is read in lower case
 CHOICE_COLUMNS = ("choices", "options")
 PASSAGE_COLUMNS = ("passage", "context")
 LETTERS = string.ascii_uppercase

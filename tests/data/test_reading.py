@@ -1,12 +1,17 @@
 """What is read is exactly what the named files hold."""
 
+import bz2
 import gzip
+import itertools
 import json
+import lzma
 import sys
 
 import datasets
 import hub
 import omni
+import openpyxl
+import pyarrow
 import pytest
 from processes import run
 
@@ -16,6 +21,12 @@ from oblivion.data.documents import Documents
 
 TALK = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 LINES = json.dumps({"text": "café\u2028one"}, ensure_ascii=False) + "\n" + json.dumps({"messages": TALK}) + "\n"
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
 
 
 def contents(data, *args, **options):
@@ -27,13 +38,13 @@ def write(tmp_path):
     def write(name, content):
         content, path = content.encode() if isinstance(content, str) else content, tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+        path.write_bytes(COMPRESSORS.get(path.suffix, bytes)(content))
         return path
 
     return write
 
 
-@pytest.mark.parametrize("end", ["", ".gz"])
+@pytest.mark.parametrize("end", ["", *COMPRESSORS])
 def test_files_read_the_same_however_they_were_saved(write, end):
     want = ["café\u2028one", TALK]
     assert contents(write(f"a.jsonl{end}", LINES)) == want
@@ -48,6 +59,7 @@ def test_files_read_the_same_however_they_were_saved(write, end):
     [
         '\ufefftext,id\r\n007,1\r\n\r\nNA,2\r\n"a,b",3\r\n',
         'ID, TEXT \n1, 007\n2, NA\n3, "a,b"\n',
+        'My export,\n,\nid,text\n1,007\nid,text\n2,NA,\n3,"a,b"\n,\n',
         "id;text\n1;007\n2;NA\n3;a,b\n",
     ],
 )
@@ -147,15 +159,20 @@ def test_a_hub_data_set_is_read_by_its_configuration_and_split(write, tmp_path):
         "hub/words/README.md",
         "---\nconfigs:\n" + "".join(f"- config_name: {x}\n  data_dir: {x}\n" for x in "ab") + "---\n",
     )
+    write("hub/pictures/train/a.png", omni.picture_file(omni.pixels(8, 8)))
+    write("hub/pictures/train/metadata.jsonl", json.dumps({"file_name": "a.png", "text": "Dots."}))
     script = """
 from oblivion.data.documents import Documents, InputError
-for name in "org/words:a", "org/words:b@test", "org/words:c", "org/absent":
+for name in "org/words:a", "org/words:b@test[:1]", "org/words:c", "org/absent":
     try: print(*(x.text for x in Documents(name)))
     except InputError as error: print(str(error)[:25])
+print(*(x.messages[0]["content"][0]["path"][:18] for x in Documents("org/pictures")))
 """
     with hub.serving(tmp_path / "hub") as (endpoint, _):
         said = run(sys.executable, "-c", script, cwd=tmp_path, HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path / "home"))
-    assert said.splitlines() == ["a/train", "b/test", "org/words cannot be read ", "org/absent cannot be read"]
+    *words, picture = said.splitlines()
+    assert words == ["a/train", "b/test", "org/words cannot be read ", "org/absent cannot be read"]
+    assert picture == "data:;base64,iVBOR"
 
 
 @pytest.mark.parametrize(
@@ -178,6 +195,10 @@ for name in "org/words:a", "org/words:b@test", "org/words:c", "org/absent":
         ("a.csv", 'id,text\n1,a\n2,"b\n', "line 3 is not valid CSV"),
         ("a.csv", "id,text\n1,a\n2,b,c\n", r"a\.csv.* line 3"),
         ("a.csv", "text,text\na,b\n", "two columns of one name"),
+        ("a.tsv", 'He said "no". How many?\t18\n', "needs a header .* add a row above it"),
+        ("a.tsv", 'text\n"a\nb"\n', "line 3: a quotation mark may"),
+        ("a.xlsx", "oops", "cannot be read as an Excel workbook"),
+        ("a.xls", "oops", "Save it as .xlsx"),
         ("a.parquet", "oops", r"a\.parquet cannot be read"),
     ],
     ids=lambda value: repr(value[:20]),
@@ -197,3 +218,121 @@ def test_large_data_comes_in_windows_that_together_hold_all_of_it(write, monkeyp
     assert read.count == 1 and len(windows) > 5 and max(map(read.share, windows)) < 0.2
     assert sorted(index for window in windows for index in window) == list(range(len(list(read))))
     assert "".join(piece.text for piece in read) == text
+
+
+@pytest.mark.parametrize("end", COMPRESSORS)
+def test_a_compressed_file_that_is_cut_off_is_refused(write, end):
+    path = write(f"a.jsonl{end}", LINES * 50)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="cut off or damaged"):
+        contents(path)
+
+
+@pytest.mark.parametrize("texts", [['"Hello," she said.', "plain"], ['"It was late', "plain", 'so we left"', "last"]])
+def test_a_tsv_files_quotation_marks_are_text_unless_they_enclose_its_cells(write, texts):
+    assert contents(write("a.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in texts))) == texts
+    assert contents(write("b.tsv", 'text\tid\n"say ""a""\nb"\t1\nc\t2\n')) == ['say "a"\nb', "c"]
+
+
+def test_a_workbook_is_read_by_its_sheets(tmp_path):
+    path = tmp_path / "a.xlsx"
+    workbook = openpyxl.Workbook()
+    for row in (["My texts"], [], ["id", "Text", "note"], [1, "007"], [2, 0.1 + 0.2], [3, 0.5]):
+        workbook.active.append(row)
+    workbook.active["B6"].number_format = "0%"
+    other = workbook.create_sheet("More rows")
+    workbook.save(path)
+    assert contents(path) == contents(tmp_path) == ["007", "0.3", "50%"]
+    other.append(["text"])
+    other.append(["more"])
+    workbook.save(path)
+    assert contents(f"{path}@More rows") == ["more"]
+    with pytest.raises(InputError, match="has the sheets"):
+        contents(path)
+
+
+@pytest.fixture
+def folder_of(write, tmp_path):
+    """Each file's text is its name."""
+
+    def folder_of(*names):
+        for name in names:
+            write(name, name if name.endswith((".txt", ".py")) else json.dumps({"text": name}))
+        return tmp_path
+
+    return folder_of
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored"),
+    [
+        (["data.jsonl"], ["test.jsonl"]),
+        (["train/eval_tips.jsonl"], ["test/training_tips.jsonl"]),
+        (["data/train_sft-00000-of-00001.jsonl"], ["data/test_sft-00000-of-00001.jsonl"]),
+        (["wiki.train.txt"], ["wiki.valid.txt"]),
+        (["a.txt", "blood test.txt", "test/a.py", "training_tips.txt"], None),
+    ],
+)
+def test_a_folders_splits_are_told_by_its_names(folder_of, trained, scored):
+    folder = folder_of(*trained, *(scored or []))
+    assert contents(folder) == trained
+    assert contents(folder, held_out=True) == (scored or trained)
+
+
+@pytest.mark.parametrize(
+    ("names", "choice"),
+    [
+        (["data/train_prefs-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl"], "@train_prefs"),
+        (["main/train.jsonl", "socratic/train.jsonl"], ":main"),
+        (["test.jsonl"], "@test"),
+    ],
+)
+def test_a_folder_with_no_one_split_for_training_asks_for_a_name(folder_of, names, choice):
+    folder = folder_of(*names)
+    with pytest.raises(InputError, match=f"as in .*{choice}"):
+        contents(folder)
+    assert contents(f"{folder}{choice}") == names[:1]
+
+
+def test_a_readme_declares_configurations_and_splits(folder_of, write):
+    folder = folder_of("a.jsonl", "b.jsonl", "c/d.jsonl")
+    splits = [{"split": "train", "path": "b.*"}, {"split": "test", "path": ["a.jsonl"]}]
+    configs = [{"config_name": "x", "data_files": "c/**"}, {"config_name": "y", "data_files": splits, "default": True}]
+    write("README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert contents(folder) == ["b.jsonl"]
+    assert contents(folder, held_out=True) == ["a.jsonl"]
+    assert contents(f"{folder}:x") == ["c/d.jsonl"]
+
+
+def test_a_folder_of_pictures_gives_each_with_its_caption(write, tmp_path):
+    picture = write("train/a.png", omni.picture_file(omni.pixels(8, 8)))
+    write("train/metadata.csv", "file_name,caption\na.png,Dots.\n")
+    ((question, answer),) = contents(tmp_path)
+    assert question["content"][0] == {"type": "image", "path": str(picture)} and answer["content"] == "Dots."
+
+
+@pytest.mark.parametrize("rows", [":3", "5:9", "-2:", ":25%", "50%:-1", "10:99"])
+def test_a_slice_gives_the_rows_that_datasets_gives(write, tmp_path, rows):
+    texts = [str(number) for number in range(14)]
+    write("a.csv", "\n".join(["text", *texts[:7]]))
+    write("b.csv", "\n".join(["text", *texts[7:]]))
+    if rows == "50%:-1":  # `datasets` takes no mixed units
+        want = texts[7:-1]
+    else:
+        (bounds,) = datasets.ReadInstruction.from_spec(f"train[{rows}]").to_absolute({"train": len(texts)})
+        want = texts[bounds.from_ : bounds.to]
+    assert contents(f"{tmp_path}@train[{rows}]") == want
+
+
+def test_large_data_is_read_only_as_far_as_the_tokens_need(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MIN_PARTIAL_BYTES", 100)
+    endless = datasets.IterableDataset.from_generator(lambda: ({"text": f"{n:10}"} for n in itertools.count()))
+    read = Documents(endless, max_tokens=100)
+    assert read.is_partial and 400 < sum(len(document.text) for document in read) < 1000
+    assert read.digest == Documents(endless, max_tokens=100).digest
+
+    for name, count in {"a": 300, "b": 100}.items():
+        write(f"{name}.csv", "text\n" + f"{name * 10}\n" * count)
+    texts = contents(tmp_path, max_tokens=100)
+    assert texts.count("a" * 10) == pytest.approx(60, abs=2) and texts.count("b" * 10) == pytest.approx(20, abs=2)
+    assert Documents(tmp_path, max_tokens=1000).digest == Documents(tmp_path).digest
