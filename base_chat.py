@@ -83,8 +83,8 @@ def bos_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool = False) -> Encoded:
     """Tokenise what `render` gave, spelling out typed special tokens. In a plain string, every special token counts."""
-    special_tokens = _special_tokens(tokenizer)
     masked = getattr(text, "masked", text)  # not `isinstance`: each loaded checkpoint has its own `RenderedChat`
+    special_tokens = _special_tokens(tokenizer) if masked != text else {}
     encoded = tokenizer(str(text), add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
     ids: list[int] = []
     ends: list[int] = []
@@ -103,10 +103,15 @@ def render(
     return render_conversation(tokenizer, Conversation.from_options(messages, chat_template=chat_template, **options))
 
 
-def render_conversation(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> RenderedChat:
-    """The conversation as text, by the chat template in its options, or else the tokenizer's, or else the plain one."""
+def render_conversation(
+    tokenizer: PreTrainedTokenizerBase, conversation: Conversation, special_pattern: re.Pattern[str] | None = None
+) -> RenderedChat:
+    """The conversation as text, by the chat template in its options, or else the tokenizer's, or else the plain one.
+
+    A caller that renders many passes `special_token_pattern(tokenizer)`, which is slow if there are thousands.
+    """
     conversation, text = _apply_template_to_strings_or_parts(tokenizer, conversation)
-    masked_conversation = _mask_special_tokens(tokenizer, conversation)
+    masked_conversation = _mask_special_tokens(conversation, special_pattern or special_token_pattern(tokenizer))
     rendered = RenderedChat(text)
     if masked_conversation == conversation:
         rendered.masked = text
@@ -115,6 +120,16 @@ def render_conversation(tokenizer: PreTrainedTokenizerBase, conversation: Conver
     if len(rendered.masked) != len(text):
         raise InputError("A message holds one of the model's special tokens, and its chat template acts on that.")
     return rendered
+
+
+def special_token_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+    """A pattern that matches any of the tokenizer's special tokens."""
+    return any_of([re.escape(token) for token in _special_tokens(tokenizer).values()])
+
+
+def any_of(patterns: list[str]) -> re.Pattern[str]:
+    """A pattern that matches where any of these does, and so nowhere if there are none."""
+    return re.compile("|".join(patterns) or "(?!)")
 
 
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase, generation_config: GenerationConfig) -> list[int]:
@@ -247,12 +262,8 @@ def _with_parts(message: Message) -> Message:
     return message
 
 
-def _mask_special_tokens(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> Conversation:
+def _mask_special_tokens(conversation: Conversation, pattern: re.Pattern[str]) -> Conversation:
     """A copy in which each special token within the messages and tools is replaced by as many "x"."""
-    special_tokens = _special_tokens(tokenizer).values()
-    if not special_tokens:
-        return conversation
-    pattern = re.compile("|".join(map(re.escape, special_tokens)))
 
     def mask(value: Any) -> Any:
         if isinstance(value, str):

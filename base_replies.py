@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from .base_chat import TRIAL_QUESTION, RenderedChat, find_turn_ends, render_conversation
+from .base_chat import TRIAL_QUESTION, RenderedChat, any_of, find_turn_ends, render_conversation, special_token_pattern
 from .base_conversation import Conversation, Message, learnt_replies
 from .base_errors import InputError
 
@@ -54,6 +54,7 @@ class ReplyFinder:
         self.tokenizer = tokenizer
         self.chat_template = chat_template
         self.turn_ends = find_turn_ends(tokenizer, chat_template)
+        self._special_pattern = special_token_pattern(tokenizer)
 
         stop_ids = {*self.turn_ends, tokenizer.eos_token_id}
         self._stop_texts = {}
@@ -63,7 +64,12 @@ class ReplyFinder:
                 self._stop_texts[token_id] = token.content
                 absorbed_space = r"\s*" if token.rstrip else ""
                 patterns.append(re.escape(token.content) + absorbed_space)
-        self._stop_pattern = re.compile("|".join(patterns)) if patterns else None
+        self._stop_pattern = any_of(patterns)
+
+    def render(self, conversation: Conversation) -> RenderedChat:
+        """The conversation as text, by this template."""
+        conversation = conversation.with_options(chat_template=self.chat_template)
+        return render_conversation(self.tokenizer, conversation, self._special_pattern)
 
     def versions(self, conversation: Conversation) -> list[ChatVersion]:
         """The texts to learn from. Most templates give one, which ends with the last reply.
@@ -95,8 +101,7 @@ class ReplyFinder:
 
     def _replies(self, conversation: Conversation) -> list[_Reply]:
         messages = [_with_all_reasoning_keys(message) for message in conversation.messages]
-        conversation = replace(conversation, messages=messages)
-        conversation = conversation.with_options(chat_template=self.chat_template, add_generation_prompt=False)
+        conversation = replace(conversation, messages=messages).with_options(add_generation_prompt=False)
         return [self._last_reply(conversation.truncate(index + 1)) for index in learnt_replies(messages)]
 
     def _last_reply(self, conversation: Conversation) -> _Reply:
@@ -106,7 +111,7 @@ class ReplyFinder:
             prompt, text = self._join_reply_to_prompt(conversation, prompt, text)
         start = len(prompt)
 
-        stop = self._stop_pattern.search(text.masked, start) if self._stop_pattern else None
+        stop = self._stop_pattern.search(text.masked, start)
         if stop:
             added_stop = ""
             end = stop.end()
@@ -119,8 +124,8 @@ class ReplyFinder:
     def _render_prompt_and_whole(self, conversation: Conversation) -> tuple[RenderedChat, RenderedChat]:
         """The prompt from which the model would generate the last message, and the text with that message."""
         before_reply = conversation.truncate(len(conversation.messages) - 1)
-        prompt = render_conversation(self.tokenizer, before_reply.with_options(add_generation_prompt=True))
-        return prompt, render_conversation(self.tokenizer, conversation)
+        prompt = self.render(before_reply.with_options(add_generation_prompt=True))
+        return prompt, self.render(conversation)
 
     def _join_reply_to_prompt(
         self, conversation: Conversation, prompt: RenderedChat, text: RenderedChat

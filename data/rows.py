@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..base_chat import bos_ids, encode, encode_raw, encode_text, render_conversation
+from ..base_chat import bos_ids, encode, encode_raw, encode_text
 from ..base_conversation import Conversation, Message, Messages, Tool
 from ..base_errors import InputError
 from ..base_loss import IGNORED
@@ -248,7 +248,7 @@ class RowMaker:
         conversation = _conversation_of(document)
         template_options = dict(conversation.template_options)
         require_towers(self.source.config, document.messages)
-        _require_tools_rendered(self.tokenizer, conversation)
+        _require_tools_rendered(self._encoder.finder, conversation)
         sample = {"messages": document.messages, "tools": document.tools, "chat_template_kwargs": template_options}
         batch = self._process_media([sample])
         # A template that rewrites earlier replies gives several rows, padded to one length. The last has every turn.
@@ -324,7 +324,7 @@ class _DocumentEncoder:
     def chat_versions(self, document: Document) -> list[ChatVersion]:
         """One text, or several if the chat template rewrites earlier replies, for instance to drop their reasoning."""
         conversation = _conversation_of(document)
-        _require_tools_rendered(self.tokenizer, conversation)
+        _require_tools_rendered(self.finder, conversation)
         return self.finder.versions(conversation)
 
     def _label_replies(self, version: ChatVersion) -> _LabelledTokens:
@@ -379,13 +379,13 @@ def _longest(rows: list[TokenRow]) -> int:
     return max((len(row["input_ids"]) for row in rows), default=0)
 
 
-def _require_tools_rendered(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> None:
+def _require_tools_rendered(finder: ReplyFinder, conversation: Conversation) -> None:
     """Refuse a conversation whose tools or calls the chat template leaves out, since the model would never see them."""
 
     def renders_the_same(changed: Conversation) -> bool:
-        text = render_conversation(tokenizer, conversation)
+        text = finder.render(conversation)
         try:
-            return render_conversation(tokenizer, changed) == text
+            return finder.render(changed) == text
         except InputError:  # a template may refuse the result of a call that was never made
             return False
 

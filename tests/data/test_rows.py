@@ -1,11 +1,17 @@
 """From documents to rows of tokens."""
 
+import shutil
+
+import omni
 import pytest
 import tiny
+import transformers as tf
 from tokenizers import AddedToken
 
+import oblivion
 from oblivion import InputError
 from oblivion.base_chat import encode, encode_raw, render
+from oblivion.checkpoints.loading import media_processor
 from oblivion.checkpoints.source import Source
 from oblivion.data.documents import Documents
 from oblivion.data.packing import pack
@@ -201,3 +207,49 @@ def test_a_rows_template_options_reach_the_template():
     tokenizer = tiny.tokenizer(chat_template="{{ mood }}" + tiny.TEMPLATE)
     (row,) = rows_of([{"messages": TALK, "chat_template_kwargs": {"mood": "calm"}}], tokenizer)
     assert row["input_ids"].tolist() == tokenizer.apply_chat_template(TALK, mood="calm")["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def seeing(parents, tmp_path_factory):
+    """A model that takes pictures, whose template reads an option and writes no token after a turn."""
+    root = tmp_path_factory.mktemp("seeing")
+    shutil.copytree(parents / "llama", root / "text")
+    tiny.tokenizer(chat_template="{{ mood }}" + tiny.TEMPLATE.replace("</s>", "")).save_pretrained(root / "text")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tf.ViTModel(tf.ViTConfig(**sizes, image_size=32, patch_size=8)).save_pretrained(root / "vit")
+    tf.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(root / "vit")
+    return Source(oblivion.attach(root / "text", root / "model", vision_encoder=root / "vit", image_tokens=4))
+
+
+def test_a_conversation_with_media_gets_its_options_and_its_stop_tokens(seeing):
+    picture, maker = omni.picture_file(omni.pixels(30, 30)), RowMaker(seeing, None)
+    item = {"messages": TALK, "image": picture, "chat_template_kwargs": {"mood": "calm"}}
+    batch = maker.collate(maker.rows(list(Documents([item]))))
+    assert maker.tokenizer.decode(batch["input_ids"][0]).startswith("calm<s>")
+    assert labelled([{"labels": batch["labels"][0]}], maker.tokenizer) == ["(hm) Yes<|turn|>(so) No<|turn|>"]
+
+
+def test_the_check_opens_media_and_measures_it(seeing):
+    item = {"messages": TALK, "image": omni.picture_file(omni.pixels(30, 30))}
+    with pytest.raises(InputError, match="row 2: "):
+        RowMaker(seeing, None).check(Documents([item, item | {"image": b"no picture"}]))
+    (length,) = lengths(RowMaker(seeing, None).rows(list(Documents([item]))))
+    with pytest.raises(InputError, match=f"--seq-len {length} "):
+        RowMaker(seeing, length - 1).check(Documents([item]))
+
+
+def test_a_placeholder_in_a_text_stays_text_and_other_special_tokens_count(seeing):
+    processor = media_processor(seeing)
+    text, tokenizer = f"<|turn|>a {processor.image_token}</s>", processor.tokenizer
+    want = [3, *tokenizer(f"a {processor.image_token}", split_special_tokens=True).input_ids, 2]
+    (row,) = RowMaker(seeing, None).rows(list(Documents([{"text": text}])))
+    assert row["input_ids"].tolist() == want
+    assert processor.collate([{"text": text}])["input_ids"].tolist() == [want]
+
+
+@pytest.mark.parametrize(("end", "want"), [("</s>\n", "(hm) Yes</s>(so) No</s>"), ("", "(hm) Yes<|turn|>(so) No")])
+def test_a_processors_assistant_mask_covers_the_replies(seeing, end, want):
+    processor = media_processor(seeing)
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "return_assistant_tokens_mask": True}
+    batch = processor.apply_chat_template(TALK, tiny.TEMPLATE.replace("</s>", end), **options)
+    assert processor.tokenizer.decode(batch["input_ids"][batch["assistant_masks"] == 1]) == want

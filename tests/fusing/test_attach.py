@@ -95,7 +95,7 @@ def test_the_commands_take_media(tmp_path, monkeypatch):
     assert [message["content"] for message in oblivion.chat(out, max_new_tokens=6)][1:3] == [said, "So?"]
     with pytest.raises(InputError, match="takes no image"):
         oblivion.generate(tmp_path / "text", "What?", images=[tmp_path / "a.png"])
-    with pytest.raises(InputError, match=r"line 2: The conversation has \d+ tokens"):
+    with pytest.raises(InputError, match=r"line 2, has \d+ tokens"):
         oblivion.eval(out, data, seq_len=30)
 
 
