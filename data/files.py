@@ -63,7 +63,7 @@ def read_file(path: Path, column: str | None, sheet: str | None = None) -> Itera
         if suffix == ".parquet":
             yield from _read_parquet(path, column)
         elif suffix == EXCEL_SUFFIX:
-            yield from starmap(Record, read_sheet(path, sheet or _only_sheet(path), column))
+            yield from starmap(Record, read_sheet(path, sheet or _only_sheet(path, column), column))
         elif suffix in CSV_SUFFIXES:
             csv.field_size_limit(MAX_RECORD_CHARACTERS)
             yield from starmap(Record, read_csv(path, column))
@@ -79,8 +79,8 @@ def read_file(path: Path, column: str | None, sheet: str | None = None) -> Itera
         raise InputError(f"{path} is cut off or damaged: {summarize_error(error)}.") from None
 
 
-def _only_sheet(path: Path) -> str:
-    sheets = sheet_names(path)
+def _only_sheet(path: Path, column: str | None) -> str:
+    sheets = sheet_names(path, column)
     if len(sheets) > 1:
         raise InputError(f"{path} has the sheets {sheets}. Name the one to read, as in {path}@{sheets[0]}.")
     return sheets[0]

@@ -16,6 +16,7 @@ QUESTION_COLUMNS = ("question", "question_stem", "problem")
 ANSWER_COLUMNS = ("answer", "answerKey", "answerkey", "answer_number")  # a table's header is read in lower case
 CHOICE_COLUMNS = ("choices", "options")
 PASSAGE_COLUMNS = ("passage", "context")
+LETTER_PREFIXES = ("", "option_", "choice_", "option ", "choice ")  # of the columns that each hold one choice
 LETTERS = string.ascii_uppercase
 FINAL_ANSWER = re.compile(r"####[ \t]*(?P<answer>[^#\s].*)\Z")  # as GSM8K ends a worked solution
 LETTER_ANSWER = re.compile(r"\(?(?P<letter>[A-Za-z])[.)]?")  # "B", "b", "B." or "(B)"
@@ -162,7 +163,7 @@ def _pop_letter_columns(cells: Cells) -> list[str]:
     """The cells of the columns A, B, C and so on. A question with fewer choices than others leaves the last empty."""
     texts = []
     for letter in LETTERS:
-        names = (letter, letter.lower())
+        names = [prefix + spelling for prefix in LETTER_PREFIXES for spelling in (letter, letter.lower())]
         if not any(name in cells.columns for name in names):
             break
         texts.append(cells.pop_first_text(names))

@@ -101,12 +101,12 @@ def _find_split(wanted: DataName, column: str | None, held_out: bool) -> _Split:
 
 def _file_split(path: Path, wanted: DataName, column: str | None, held_out: bool) -> _Split:
     """A file that the user names is read whatever it is called. It is the split "train", as in `datasets`."""
-    sheets = sheet_names(path) if format_suffix(path) == EXCEL_SUFFIX else []
-    sheet = None
+    sheets = sheet_names(path, column) if format_suffix(path) == EXCEL_SUFFIX else []
+    sheet = sheets[0] if sheets else None
     if len(sheets) > 1 or wanted.split in sheets:
         sheet = choose_split(sheets, wanted.name, wanted.split, held_out, noun="sheet")
     else:
-        choose_split(["train"], wanted.name, wanted.split, held_out)
+        choose_split(["train"], wanted.name, wanted.split, held_out)  # this refuses any other split
     return _Split(lambda: [RecordSource(path.parent, read_file(path, column, sheet))])
 
 

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base_errors import InputError, summarize_error
+from ..base_errors import InputError, summarize_error, summarize_names
 from ..utils.console import note
 from .compression import format_suffix, open_bytes, open_text, refuse_nul
 from .forms import FORM_COLUMNS, FORMS, list_columns
@@ -61,7 +61,7 @@ def _is_blank(cells: list[str]) -> bool:
 
 def _find_header(lines: Iterator[_Line], column: str | None, name: str) -> list[str]:
     """Read up to the header, past any title above it."""
-    titles = []
+    titles: list[_Line] = []
     for line in islice(lines, MAX_TITLE_LINES):
         if _is_header(line.cells, column):
             if titles:
@@ -108,7 +108,7 @@ class _Dialect(NamedTuple):
 def read_csv(path: Path, column: str | None) -> Iterator[TableRow]:
     """The rows of a CSV or TSV file."""
     dialect = _choose_separator(path, column)
-    if format_suffix(path) == ".tsv":
+    if dialect.separator == "\t":
         dialect = dialect._replace(has_quoting=_has_quoting(path, dialect, column))
     return _name_cells(_split_lines(path, dialect), column, str(path), fills_short_rows=False)
 
@@ -131,7 +131,7 @@ def _split_lines(path: Path, dialect: _Dialect) -> Iterator[_Line]:
 
 def _choose_separator(path: Path, column: str | None) -> _Dialect:
     """The separator by which the header names a column that we read. Of several, the one that gives most columns."""
-    separators = "\t" if format_suffix(path) == ".tsv" else ",;\t|"
+    separators = "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|"  # the first wins a tie
     lines = _first_lines(path)
     for line in lines:
         cells_by_separator = {separator: _split_line(line, separator) for separator in separators}
@@ -210,14 +210,25 @@ def _try_dialect(path: Path, dialect: _Dialect, column: str | None) -> _Trial:
 # Excel
 
 
-def sheet_names(path: Path) -> list[str]:
-    """The sheets of a workbook that are shown, and hold something."""
+def sheet_names(path: Path, column: str | None) -> list[str]:
+    """The visible sheets that hold a table of data. If none does, the first that holds anything, which will say why."""
+    filled = []
+    tables = []
     with _open_workbook(path) as workbook:
-        shown = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-        names = [sheet.title for sheet in shown if not all(_is_blank(line.cells) for line in _sheet_lines(sheet))]
-    if not names:
+        for sheet in workbook.worksheets:
+            lines = (line for line in _sheet_lines(sheet) if not _is_blank(line.cells))
+            first_lines = list(islice(lines, MAX_TITLE_LINES))
+            if sheet.sheet_state != "visible" or not first_lines:
+                continue
+            filled.append(sheet.title)
+            if any(_is_header(line.cells, column) for line in first_lines):
+                tables.append(sheet.title)
+    if not filled:
         raise InputError(f"{path} is empty.")
-    return names
+    if 0 < len(tables) < len(filled):
+        others = summarize_names(name for name in filled if name not in tables)
+        note(f"{path}: these sheets have no header of data, and are not read: {others}.")
+    return tables or filled[:1]
 
 
 def read_sheet(path: Path, sheet_name: str, column: str | None) -> Iterator[TableRow]:

@@ -37,6 +37,7 @@ CITIES = ["Rome", "Paris", "Bern"]
         {"choices": str(CITIES), "answer": "B"},
         {"options": dict(zip("ABC", CITIES, strict=True)), "answer": "B"},
         {"choices": {"text": CITIES, "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {"option_a": "Rome", "option_b": "Paris", "option_c": "Bern", "answer": "B"},
         {"A": "Rome", "B": "Paris", "C": "Bern", "D": "", "answer": "B"},
     ],
     ids=str,

@@ -64,7 +64,7 @@ def test_files_read_the_same_however_they_were_saved(write, end):
     ],
 )
 def test_a_csv_file_keeps_every_cell_as_text(write, table):
-    assert contents(write("data.csv", table)) == ["007", "NA", "a,b"]
+    assert contents(write("data.csv", table)) == contents(write("data.tsv", table)) == ["007", "NA", "a,b"]
 
 
 @pytest.mark.parametrize("read_characters", [1, 7, 1000])
@@ -241,6 +241,7 @@ def test_a_workbook_is_read_by_its_sheets(tmp_path):
         workbook.active.append(row)
     workbook.active["B6"].number_format = "0%"
     other = workbook.create_sheet("More rows")
+    other.append(["Notes, under no header"])
     workbook.save(path)
     assert contents(path) == contents(tmp_path) == ["007", "0.3", "50%"]
     other.append(["text"])
