@@ -22,10 +22,10 @@ HOST_KEY = ""  # the host's key in a fusion's `fingerprints`, where a donor has 
 
 def remember_parent(parent: Source) -> str | None:
     """Keep the path of a local parent, and return its fingerprint. A parent from the Hub gives None."""
-    if parent.folder is None:
+    if parent.revision:
         return None
     with suppress(OSError):  # without the path, the user only has to name the folder again
-        write_text(_path_file(parent.fingerprint), str(parent.folder.resolve()))
+        write_text(_path_file(parent.fingerprint), parent.location)
     return parent.fingerprint
 
 
@@ -53,10 +53,10 @@ def locate_parent(
         fingerprint: That of its weights, if it was a folder. Without one, the folder's name must match.
     """
     if name and revision:
-        return Source(name, revision, device=child.device, dtype=child.dtype)
+        return Source(name, revision, device=child.device, dtype=child.dtype).widened()
     for folder in _candidate_folders(child, given, name, fingerprint):
         with suppress(InputError):  # the folder holds no readable model
-            candidate = Source(folder, device=child.device, dtype=child.dtype)
+            candidate = Source(folder, device=child.device, dtype=child.dtype).widened()
             is_parent = candidate.fingerprint == fingerprint if fingerprint else candidate.credit == name
             if is_parent:
                 return candidate
@@ -73,7 +73,7 @@ def _candidate_folders(
     if fingerprint:
         with suppress(OSError):
             paths.append(Path(_path_file(fingerprint).read_text(encoding="utf-8")))
-    return list(filter(os.path.isdir, paths))  # unlike `Path.is_dir`, this raises no error for a forbidden path
+    return list(filter(os.path.exists, paths))  # unlike `Path.exists`, this raises no error for a forbidden path
 
 
 def _path_file(fingerprint: str) -> Path:

@@ -1,10 +1,13 @@
 """A checkpoint to read from: a folder, a Hub repository or a loaded model. Every command opens its models with this.
 
+A PEFT adapter or a GGUF file is first turned into a plain checkpoint in a temporary folder, by converting.py.
+
 Files are fetched only when they are asked for, and the code that a checkpoint carries is never run. A fusion is a host,
 a whole model whose tokenizer and processor it keeps, joined by named seams to layers of other models. A gate is the
 number that scales what one seam does.
 """
 
+import copy
 import hashlib
 import json
 import math
@@ -44,14 +47,27 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from ..base_errors import InputError, as_input_error, summarize_error
 from ..base_families import build_config
 from ..configuration_step3p5 import Step3p5Config
-from ..utils.files import PathLike, read_json
+from ..utils.console import note
+from ..utils.files import PathLike, read_json, require_space
 from ..utils.models import host_of, seams_of
+from .converting import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    apply_adapter,
+    is_peft_model,
+    load_whole,
+    merge_adapter,
+    read_gguf,
+    widen,
+)
 
-# A folder, a Hub id, a loaded model, or a loaded model with its tokenizer or processor.
+# A folder, a Hub id, a GGUF file, a loaded model, or a loaded model with its tokenizer or processor. A folder or a Hub
+# repository may hold a PEFT adapter, and a loaded model may be a `PeftModel`.
 ModelLike: TypeAlias = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]
 
 DTYPES = ("float32", "bfloat16", "float16")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+GGUF_SUFFIX = ".gguf"
 PROCESSOR_FILE = "processor_config.json"
 # Older versions of Transformers saved a processor's settings and chat template in these.
 PREPROCESSOR_FILE = "preprocessor_config.json"
@@ -72,8 +88,11 @@ class Source:
         dtype: The dtype in which `load_model` is to load it, by name.
 
     Attributes:
-        name: The folder's path or the Hub id.
-        folder: The local folder, or None for a Hub repository.
+        name: The folder's path or the Hub id from which its files are read.
+        folder: The local folder, or None for a Hub repository. For a converted model it is a temporary one.
+        revision: The commit, if it came from the Hub.
+        credit: The name under which to publish it: the Hub id, or the folder's name without the path to it.
+        location: The name under which to find it again on this machine.
         loaded: The model itself, if one was given. `folder` is then a temporary one.
         fields: The contents of config.json.
     """
@@ -87,24 +106,116 @@ class Source:
         self.device = device
         self.dtype = dtype
         self.loaded: PreTrainedModel | None = None
+        self._scratch_folders: list[tempfile.TemporaryDirectory[str]] = []
         if not isinstance(name, str | os.PathLike):
             name = self._stage_loaded_model(name)
 
         path = Path(name).expanduser()
-        if path.is_file():
-            raise InputError(f"{name} is a file. A model is a folder or a Hub id.")
+        is_gguf = path.is_file() and path.suffix.lower() == GGUF_SUFFIX
+        if path.is_file() and not is_gguf:
+            raise InputError(f"{name} is a file. A model is a folder, a Hub id or a GGUF file.")
+        is_local = is_gguf or path.is_dir()
         self.folder = path if path.is_dir() else None
-        self.name = str(self.folder or name)
-        self.revision = None if self.folder else revision
-        config_file = self.require(CONFIG_NAME)
+        self.name = str(path if is_local else name)
+        self.revision = None if is_local else revision
+        self.credit = path.resolve().name if is_local else self.name
+        self.location = str(path.resolve()) if is_local else self.name
+        if is_gguf:
+            self._stage_gguf(path)
+        config_file = self.find(CONFIG_NAME)
+        if config_file is None:
+            self._stage_adapter()
+            config_file = self.require(CONFIG_NAME)
         # Transformers saves infinities as {"__float__": "Infinity"}, which this turns back into floats.
         self.fields: dict[str, Any] = PreTrainedConfig._decode_special_floats(read_json(config_file))
         if not self.folder:
             self.revision = config_file.parent.name  # the Hub's cache names each snapshot after its commit
 
+    # Models in other forms
+
+    def widened(self) -> "Source":
+        """This checkpoint or, if it is quantised, a full-precision copy of it with the same credit and location."""
+        if not self.fields.get("quantization_config"):
+            return self
+        model = widen(self.name, self.revision, self.config)
+        note(f"{self.credit} is quantised. Its weights were widened, and keep the errors of their rounding.")
+        folder = self._save_converted(model)
+        self.save_companions(folder)
+        wide = Source(folder, device=self.device, dtype=self.dtype)
+        wide._scratch_folders = self._scratch_folders
+        wide.credit = self.credit
+        wide.location = self.location
+        wide.revision = self.revision
+        return wide
+
+    def _stage_gguf(self, path: Path) -> None:
+        model, tokenizer = read_gguf(path)
+        note(f"{self.credit} is a GGUF file. Its weights were widened, and keep the errors of any rounding.")
+        self.folder = self._save_converted(model)
+        self.name = str(self.folder)
+        tokenizer.save_pretrained(self.folder)
+
+    def _stage_adapter(self) -> None:
+        """If this is a PEFT adapter, merge it into its base model. Its own tokenizer, if it has one, is kept."""
+        adapter_config = self.find(ADAPTER_CONFIG)
+        if adapter_config is None:
+            self._refuse_folder_of_gguf()
+            return
+        if not self.folder:
+            self.revision = adapter_config.parent.name
+        if not self.find(ADAPTER_WEIGHTS, needed=True):
+            raise InputError(f"The adapter {self.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded.")
+        base = self._adapter_base(read_json(adapter_config))
+        base_model = load_whole(base.name, base.config, revision=base.revision, use_safetensors=True)
+        merged = merge_adapter(apply_adapter(base_model, adapter_config.parent, self.name), self.name)
+        note(f"{self.credit} is an adapter, and was merged into {base.credit}.")
+
+        folder = self._save_converted(merged)
+        base.save_companions(folder)
+        if self._has_any(TOKENIZER_FILES):
+            with as_input_error(self.name):
+                tokenizer = AutoTokenizer.from_pretrained(
+                    self.name, revision=self.revision, trust_remote_code=False, config=base.config
+                )
+            tokenizer.save_pretrained(folder)
+        self.folder = folder
+        self.name = str(folder)
+
+    def _adapter_base(self, adapter_fields: dict[str, Any]) -> "Source":
+        base_name = adapter_fields.get("base_model_name_or_path")
+        if not base_name or not isinstance(base_name, str):
+            raise InputError(f"The adapter {self.name} names no base_model_name_or_path in its {ADAPTER_CONFIG}.")
+        if base_name == self.name or str(Path(base_name).expanduser().resolve()) == self.location:
+            raise InputError(f"The adapter {self.name} names itself as its base model, in its {ADAPTER_CONFIG}.")
+        try:
+            return Source(base_name, adapter_fields.get("revision")).widened()
+        except InputError as error:
+            raise InputError(f"The adapter {self.name} needs its base model. {error}") from None
+
+    def _refuse_folder_of_gguf(self) -> None:
+        gguf_files = sorted(self.folder.glob(f"*{GGUF_SUFFIX}")) if self.folder else []
+        if gguf_files:
+            raise InputError(f"{self.name} holds GGUF files and no {CONFIG_NAME}. Name one, such as {gguf_files[0]}.")
+
+    def _save_converted(self, model: PreTrainedModel) -> Path:
+        folder = self._temporary_folder(Path(self.credit).name)
+        require_space(folder, model.get_memory_footprint())
+        model.save_pretrained(folder)
+        return folder
+
+    def _temporary_folder(self, name: str) -> Path:
+        """The path for a new folder, which is deleted when this object is."""
+        scratch = tempfile.TemporaryDirectory(prefix="oblivion-")
+        self._scratch_folders.append(scratch)
+        return Path(scratch.name, name)
+
     def _stage_loaded_model(self, given: object) -> Path:
         """Save all but the weights of a loaded model to a temporary folder. `shard_of` adds those when needed."""
         model, tokenizer = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        suffix = ""
+        if is_peft_model(model):
+            model = merge_adapter(copy.deepcopy(model), "that was given")  # the caller's model is not ours to change
+            suffix = "-adapted"  # it must not be credited as its base
         is_tokenizer = isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin | None)
         if not isinstance(model, PreTrainedModel) or not is_tokenizer:
             raise InputError(
@@ -112,8 +223,8 @@ class Source:
                 f"processor, not a {type(model).__name__}."
             )
         self.loaded = model
-        self._scratch = tempfile.TemporaryDirectory(prefix="oblivion-")  # deleted when this object is
-        folder = Path(self._scratch.name, Path(model.name_or_path).name or model.config.model_type)
+        model_name = Path(model.name_or_path).name or model.config.model_type
+        folder = self._temporary_folder(model_name + suffix)
         model.config.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -122,22 +233,14 @@ class Source:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
         return folder
 
+    # Where it runs
+
     @property
     def on_gpu(self) -> bool:
         """Whether it is to run on a CUDA card."""
         if self.device:
             return torch.device(self.device).type == "cuda"
         return torch.cuda.is_available()
-
-    @property
-    def credit(self) -> str:
-        """The name under which to publish it: the Hub id, or the folder's name without the path to it."""
-        return self.folder.resolve().name if self.folder else self.name
-
-    @property
-    def location(self) -> str:
-        """The name under which to find it again on this machine."""
-        return str(self.folder.resolve()) if self.folder else self.name
 
     # Files
 

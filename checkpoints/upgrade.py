@@ -91,7 +91,9 @@ def model_folder(model: PathLike) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
         raise InputError(f"{model} is not a folder.")
-    if "AutoModelForCausalLM" not in Source(folder).fields.get("auto_map", {}):
+    source = Source(folder)
+    is_adapter = source.folder != folder
+    if is_adapter or "AutoModelForCausalLM" not in source.fields.get("auto_map", {}):
         raise InputError(f"{model} carries no code. Make it with `oblivion fuse`, `adopt` or `attach`.")
     return folder
 

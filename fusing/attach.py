@@ -124,6 +124,7 @@ class Attachment:
 
     def __init__(self, source: Source, towers: Encoders | MuseTowers) -> None:
         _require_text_model(source)
+        source = source.widened()
         self.source = source
         self.towers = towers
         self.is_fusion = host_of(source.config) is not source.config
@@ -226,8 +227,6 @@ def _require_text_model(source: Source) -> None:
     config = host_of(source.config)
     if config.get_text_config() is not config:
         raise InputError(f"{source.name} has towers already.")
-    if source.fields.get("quantization_config"):
-        raise InputError(f"{source.name} is quantised.")
     if any(seam.kind == SeamKind.WRITER for seam in seams_of(source.config)):
         raise InputError(
             "A whole donor that writes needs a stitch for media. Attach towers to the host, and fuse that."

@@ -64,10 +64,10 @@ def app(
     except ImportError as error:
         raise InputError(f"The page needs the `app` extra: {summarize_error(error)}") from None
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
-    if with_weights and (space is None or not source.folder):
+    if with_weights and (space is None or source.revision):
         raise InputError("--with-weights is for --space with a local model. A Space fetches a Hub model as it starts.")
     if space is not None:
-        if source.folder and not with_weights:
+        if not source.revision and not with_weights:
             raise InputError(
                 f"A Space cannot reach {source.credit}, which is on this machine. Run `oblivion publish` and name the "
                 "model by its Hub id, or pass --with-weights to put it in the Space, where visitors can download it."
@@ -87,7 +87,8 @@ def app(
 
 def _write_space(source: Source, out: Path, gradio_version: str, options: dict[str, object]) -> Path:
     """Write the Space's folder. Its app.py calls `app` with those of the `options` that are not None."""
-    if source.folder and source.weight_bytes() > MAX_SPACE_WEIGHT_BYTES:
+    local_folder = None if source.revision else source.folder  # an adapter from the Hub has a temporary one
+    if local_folder and source.weight_bytes() > MAX_SPACE_WEIGHT_BYTES:
         raise InputError(
             f"A Space holds 1 GB, and {source.credit} has {format_bytes(source.weight_bytes())}. "
             "Run `oblivion publish`, and name the model by its Hub id."
@@ -99,11 +100,11 @@ def _write_space(source: Source, out: Path, gradio_version: str, options: dict[s
     packages = [*requirements(source.config), *PACKAGE_REQUIREMENTS]
     with new_folder(out) as space:
         _copy_package(space / "oblivion")
-        if source.folder:
-            _copy_model(source.folder, space / "model")
+        if local_folder:
+            _copy_model(local_folder, space / "model")
             model_expression = 'Path(__file__).with_name("model")'
         else:
-            model_expression = repr(source.name)
+            model_expression = repr(source.location)
         (space / "app.py").write_text(SPACE_APP.format(model=model_expression, options=arguments), encoding="utf-8")
         (space / "requirements.txt").write_text("".join(f"{package}\n" for package in packages))
         SpaceCard(f"---\n{metadata.to_yaml()}\n---\n").save(space / "README.md")

@@ -101,7 +101,7 @@ def _prepare_whole(folder: Path, repo_id: str) -> None:
 def _prepare_extracted(folder: Path, repo_id: str) -> None:
     """Prove that anyone can rebuild the fusion, and give it a card if it has none."""
     for parent in read_recipe(folder / RECIPE_FILE).parents():
-        if Path(parent).expanduser().is_dir():
+        if Path(parent).expanduser().exists():
             raise InputError(
                 f"No one else has the parent {parent}. Publish it, and put its Hub id in {folder / RECIPE_FILE}."
             )
