@@ -156,8 +156,8 @@ class Step3p5Config(DecoderConfig):
             if alias in kwargs:
                 setattr(self, alias, kwargs.pop(alias))
 
-        for name, value in STOCK_CLASS_GUARD.items():
-            if kwargs.get(name) == value:
+        for name, guard_value in STOCK_CLASS_GUARD.items():
+            if kwargs.get(name) == guard_value:
                 del kwargs[name]
         fixed_fields = {**FIXED_FIELDS, "query_pre_attn_scalar": self.head_dim}
         for name, value in fixed_fields.items():

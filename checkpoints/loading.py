@@ -100,6 +100,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
             source.name,
             revision=source.revision,
             config=source.config,
+            generation_config=source.generation_config(),
             use_safetensors=True,
             use_kernels=False,
             offload_folder=offload_folder.name,

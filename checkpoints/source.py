@@ -44,6 +44,7 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ..base_chat import stop_token_ids
 from ..base_errors import InputError, as_input_error, summarize_error
 from ..base_families import build_config
 from ..configuration_step3p5 import Step3p5Config
@@ -446,11 +447,11 @@ class Source:
             generation = GenerationConfig.from_dict(read_json(path))
         else:
             generation = GenerationConfig.from_model_config(self.config)
-        if self.config.model_type == "rnj1" and self._has_any(TOKENIZER_FILES):
-            _mend_rnj1(generation, self.tokenizer())
-        if generation.eos_token_id is None and self._has_any(TOKENIZER_FILES):  # Qwen3-Omni is published so
-            generation.eos_token_id = self.tokenizer().eos_token_id
-            generation._from_model_config = False  # or loading would take the config's ids again
+        if self._has_any(TOKENIZER_FILES):
+            tokenizer = self.tokenizer()
+            if self.config.model_type == "rnj1":
+                _mend_rnj1(generation, tokenizer)
+            _complete_stop_tokens(generation, tokenizer)
         return generation
 
     def save_companions(self, folder: Path) -> None:
@@ -532,6 +533,15 @@ def _read_weight_map(index: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or any(Path(str(shard)).name != shard for shard in weight_map.values()):
         raise InputError(f"{index} needs a weight_map that names files in its own folder.")
     return weight_map
+
+
+def _complete_stop_tokens(generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Many checkpoints leave out the token with which their chat template ends a turn, and Qwen3-Omni names none."""
+    stop_ids = stop_token_ids(tokenizer, generation)
+    if not stop_ids or generation.eos_token_id == stop_ids:
+        return
+    generation.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
+    generation._from_model_config = False  # or loading would take the config's ids again
 
 
 def _mend_rnj1(generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> None:
