@@ -8,6 +8,7 @@ divergence from the host. A seam's gate scales what it adds: with `gates=0.0` th
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base_chat import bos_ids, encode, render
-from ..base_loss import tokens_per_chunk
+from ..base_loss import ALL_LOGITS, tokens_per_chunk
 from ..data.rows import TokenRow
 from ..utils.console import Advance, note, progress
 from ..utils.models import input_device, seams_of
@@ -26,7 +27,8 @@ TOKEN_SHARE = 1 / 6  # the anchor's tokens, as a share of the run's
 PENALTY_WEIGHT = 3.0  # of the mean KL divergence, beside the mean loss on the data
 MIN_USES = 2  # how often each sampled row is used, since sampling is slow
 MAX_SAMPLED_TOKENS = 65_536
-MAX_ROW_TOKENS = 512
+MAX_ROW_TOKENS = 4096
+MAX_COMPARED_TOKENS = 512  # of a row. The logits of a whole long row would not fit in memory
 SAMPLE_TOKENS = 128  # a row joins several short samples, to cover more topics
 QUESTION_TOKENS = 12
 SAMPLING_BATCH_SIZE = 64
@@ -36,7 +38,8 @@ VOCABULARY_COPIES = 4  # a penalty holds this many times the logits that a plain
 class Anchor:
     """Rows that the host sampled, spread evenly over a run of `steps` steps that trains on `tokens` tokens.
 
-    Rows are `seq_len` long, like the data's. Otherwise a seam could tell the two apart by their positions.
+    Rows are `seq_len` long, like the data's. Otherwise a seam could tell the two apart by their positions. A long row
+    is compared with the host at a random sample of its positions.
 
     Attributes:
         ids: The sampled rows, [rows, tokens]. The run takes them in order, and starts again when they run out.
@@ -80,21 +83,31 @@ class Anchor:
         steps_per_row = min(self.steps / self.total_rows, 1 / TOKEN_SHARE)
         weights = torch.where(row_numbers < end, PENALTY_WEIGHT, 0.0) * world_size() * steps_per_row
 
+        positions = self._compared_positions(step)
         chunk_tokens = tokens_per_chunk(VOCABULARY_COPIES * self.model.config.vocab_size)
         chunk_rows = max(1, chunk_tokens // self.ids.shape[1])
         for numbers, chunk_weights in zip(row_numbers.split(chunk_rows), weights.split(chunk_rows), strict=True):
             ids = self.ids[numbers % len(self.ids)].to(input_device(self.model))
-            divergence = self._divergence(ids)
+            divergence = self._divergence(ids, positions)
             yield divergence @ chunk_weights.to(divergence)
 
-    def _divergence(self, ids: Tensor) -> Tensor:
+    def _compared_positions(self, step: int) -> Tensor | int:
+        """The `logits_to_keep` of a step."""
+        length = self.ids.shape[1]
+        if length <= MAX_COMPARED_TOKENS:
+            return ALL_LOGITS
+        shuffled = torch.randperm(length, generator=torch.Generator().manual_seed(step))
+        return shuffled[:MAX_COMPARED_TOKENS].sort().values
+
+    def _divergence(self, ids: Tensor, positions: Tensor | int) -> Tensor:
         """Each row's mean KL divergence from the host."""
         model = self.model
+        forward = partial(model, input_ids=ids, use_cache=False, logits_to_keep=positions)
         with torch.no_grad(), _without_lora(model):
-            host = model(input_ids=ids, use_cache=False, gates=0.0).logits.log_softmax(-1, torch.float32)
+            host = forward(gates=0.0).logits.log_softmax(-1, torch.float32)
         # A seam that only mixes its donor's prediction into the host's is left out: it learns nothing but that weight.
         closed = {seam.name: 0.0 for seam in model.config.seams if not seam.writes}
-        fusion = model(input_ids=ids, use_cache=False, gates=closed).logits.log_softmax(-1, torch.float32)
+        fusion = forward(gates=closed).logits.log_softmax(-1, torch.float32)
         return F.kl_div(fusion, host, reduction="none", log_target=True).sum(-1).mean(-1)
 
 

@@ -87,7 +87,8 @@ class _RowKey(NamedTuple):
 
 
 def _row_key(ids: Tensor, labels: Tensor) -> _RowKey:
-    length = int((labels != IGNORED).nonzero().max()) + 1
+    label_positions = (labels != IGNORED).nonzero()
+    length = int(label_positions.max()) + 1 if len(label_positions) else len(labels)
     return _RowKey(_digest(torch.stack([ids, labels])[:, :length].long()), length)
 
 
@@ -132,13 +133,14 @@ class _BlockCache:
 
 
 def cache_first_block(model: PreTrainedModel, rows: list[TokenRow], folder: Path) -> ExitStack:
-    """Cache the lowest seam's block for those of `rows` that repeat, if its outputs are fixed and fit on the disk."""
+    """Cache the lowest seam's block for those of `rows` that repeat, if its outputs are fixed and fit on the disk.
+
+    A row is identified by its tokens, so the run must have no media.
+    """
     undo = ExitStack()
     writing_seams = [seam for seam in model.seams.values() if seam.config.writes]
     seam = min(writing_seams, key=lambda seam: seam.config.after_layer)
     if not _has_fixed_outputs(seam, model.host):
-        return undo
-    if any("messages" in row for row in rows):  # a row with media is not identified by its tokens
         return undo
 
     uses = Counter(_row_key(row["input_ids"], row["labels"]) for row in rows)

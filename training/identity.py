@@ -15,21 +15,22 @@ from .ranks import world_size
 from .settings import Settings, TrainedParts
 
 Identity = dict[str, Any]
-DATA_KEY = "data, tokens or seq_len"
 
 
 def run_identity(maker: RowMaker, documents: Documents, settings: Settings, parts: TrainedParts) -> Identity:
     """The identity of a run. The model and the data are known by their contents, so either may move."""
     source = maker.source
     tokenizer = maker.tokenizer
-    epochs = settings.epochs or 1.0
-    holds_rows_out = settings.eval_data is None
-    data_options = [settings.tokens, epochs, settings.seq_len, settings.packing, holds_rows_out]
     lora_rank = settings.lora_rank if parts.lora else False
     default_batch_size = "to suit a GPU" if source.on_gpu else "to suit a CPU"
     return {
-        "model": _hash([source.fingerprint, source.fields, tokenizer.get_vocab(), tokenizer.chat_template]),
-        DATA_KEY: _hash([documents.digest, data_options]),
+        "model": hash_values([source.fingerprint, source.fields, tokenizer.get_vocab(), tokenizer.chat_template]),
+        "data": documents.digest,
+        "tokens": settings.tokens,
+        "epochs": settings.epochs or 1.0,
+        "seq_len": settings.seq_len,
+        "packing": settings.packing,
+        "use of eval_data": settings.eval_data is not None,
         "choice of what trains": [parts.everything, lora_rank, settings.input_stitches, settings.control],
         "number of ranks, or shard": [world_size(), settings.shard],
         "dtype": source.dtype,
@@ -51,5 +52,6 @@ def require_same_identity(run: Path, saved: Identity, expected: Identity) -> Non
         )
 
 
-def _hash(values: list[Any]) -> str:
+def hash_values(values: list[Any]) -> str:
+    """A hash that stays the same from release to release."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()

@@ -9,27 +9,37 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.loading import uses_bfloat16
 from ..data.documents import Documents
+from ..data.rows import TokenRow
 from ..evaluating.scoring import RowWindow, score, tokenize_windows
 from ..utils.console import note
 from ..utils.models import input_device
-from .schedule import Schedule
+from .held_out import ENOUGH_LABELS
+from .schedule import Schedule, take_rows
 from .settings import Settings
+from .survey import count_labels
 
 TRAINING_ROWS_SCORED = 20  # when nothing is held out
 
 
 class Judge:
-    """Scores `eval_data` if the run has any, or else the rows that were held out, or else some training rows."""
+    """Scores `eval_data` if the run has any, or else the rows that were held out, or else some training rows.
+
+    Whatever is wrong with `eval_data` is found as the judge is made, before the model is loaded.
+    """
 
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.maker = schedule.maker
-        self.rows = schedule.held_out or schedule.rows[:TRAINING_ROWS_SCORED]
-        self.rows_are_unseen = bool(schedule.held_out)
         self.eval_documents: Documents | None = None
+        self.rows: list[TokenRow] = []
+        self.holds_rows_out = len(schedule.held_out.numbers) > 0
+        self.rows_are_unseen = self.holds_rows_out
+
         if settings.eval_data is not None:
-            self.eval_documents = Documents(settings.eval_data, settings.column, held_out=True)
-        if schedule.held_out:
-            note(f"Holding out {len(self.rows):,} of the rows, to judge the run by. With --eval-data, all train.")
+            self.eval_documents = _unseen_eval_documents(schedule, settings)
+        if self.holds_rows_out:
+            self.rows = _held_out_rows(schedule)
+        elif self.eval_documents is None:
+            self.rows = schedule.sample(TRAINING_ROWS_SCORED)
 
     @property
     def is_held_out(self) -> bool:
@@ -55,11 +65,39 @@ class Judge:
         """Print both losses, and warn if the loss rose."""
         if self.is_held_out:
             subject = "Held-out loss"
+        elif self.holds_rows_out:
+            subject = "Loss on rows that the run's first steps may have trained on"
         else:
-            subject = "Nothing was held out: pass --eval-data. Loss on training rows"
+            subject = "Nothing was held out: pass other documents as --eval-data. Loss on training rows"
         note(f"{subject}: {before:.4f} before, {after:.4f} after.")
         if after > before:
             note("Warning: this run made the model worse. Try more data, fewer passes, or a lower learning rate.")
+
+
+def _unseen_eval_documents(schedule: Schedule, settings: Settings) -> Documents | None:
+    """The documents of `eval_data` that are not in the training data too, or None if there are no such."""
+    documents = Documents(settings.eval_data, settings.column, held_out=True)
+    overlap = documents.overlap(schedule.documents)
+    if overlap:
+        note(
+            f"{len(overlap):,} of the {documents.count:,} documents of --eval-data are also in the training data, so "
+            "they are left out of the held-out loss."
+        )
+    if len(overlap) >= documents.count:
+        return None
+    schedule.maker.check(documents)  # while their numbers are still those of the user's files
+    return documents.without(overlap) if overlap else documents
+
+
+def _held_out_rows(schedule: Schedule) -> list[TokenRow]:
+    """As many of the held-out rows as a score needs. A long text that is held out whole may have far more."""
+    numbers = schedule.held_out.numbers
+    if schedule.held_out.is_passage:
+        subject = f"a passage of {len(numbers):,} rows, since no whole document can be spared"
+    else:
+        subject = f"{len(numbers):,} of the rows, in whole documents"
+    note(f"Holding out {subject}, to judge the run by. With --eval-data, all train.")
+    return take_rows(schedule.survey.read(numbers), ENOUGH_LABELS, count_labels)
 
 
 @contextmanager

@@ -123,6 +123,7 @@ def _worst_imbalance(layer_loads: Iterable[Tensor], ranks: int) -> float:
 def _measure_loads(source: Source, documents: Documents) -> dict[str, Tensor]:
     """Run the model over the documents, one row at a time so that no padding is counted."""
     maker = RowMaker(source, None)
+    maker.check(documents)
     model = load_model(source, widen=True)
     loads: dict[str, Tensor] = {}
 

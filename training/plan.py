@@ -6,9 +6,8 @@ from pathlib import Path
 from transformers import TrainingArguments
 
 from ..checkpoints.source import Source
-from ..data.rows import TokenRow
+from .batches import Batches
 from .identity import Identity
-from .objective import ModelInputs
 from .schedule import Schedule
 from .settings import Settings, TrainedParts
 
@@ -24,9 +23,8 @@ class RunPlan:
         parts: Which parts of the model train.
         identity: What a later command must match in order to resume this run.
         schedule: The rows, in the order of training.
+        batches: The same rows, dealt into steps.
         arguments: `Trainer`'s settings.
-        seq_len: The length of a row, by which the batch and any sampled rows are sized.
-        steps: How many optimizer steps the whole run takes.
     """
 
     source: Source
@@ -35,16 +33,10 @@ class RunPlan:
     parts: TrainedParts
     identity: Identity
     schedule: Schedule
+    batches: Batches
     arguments: TrainingArguments
-    seq_len: int
-    steps: int
 
     @property
-    def batch_size(self) -> int:
-        """Rows in a step, on each rank."""
-        return self.arguments.per_device_train_batch_size
-
-    def collate(self, rows: list[TokenRow]) -> ModelInputs:
-        """The model's inputs for these rows."""
-        # With a cache, stock attention masks would let packed documents see each other.
-        return {**self.schedule.maker.collate(rows), "use_cache": False}
+    def steps(self) -> int:
+        """How many optimizer steps the whole run takes."""
+        return self.batches.steps

@@ -59,6 +59,15 @@ def broadcast(value: T) -> T:
     return values[0]
 
 
+def largest(value: int) -> int:
+    """The largest of all ranks' values. Every rank must call this."""
+    if world_size() == 1:
+        return value
+    maximum = torch.tensor(value)
+    dist.all_reduce(maximum, dist.ReduceOp.MAX, group=_long_timeout_group())
+    return int(maximum)
+
+
 def wait_for_all() -> None:
     """Return when every rank has called this."""
     if world_size() > 1:

@@ -9,8 +9,7 @@ from torch import nn
 from ..base_errors import InputError
 from ..utils.console import note
 from ..utils.files import read_json
-from .identity import require_same_identity
-from .migration import identity_in_format, migrate
+from .migration import migrate, require_same_run
 from .plan import RunPlan
 from .run_folder import (
     CACHE_FOLDER,
@@ -43,7 +42,7 @@ def resume_or_begin(plan: RunPlan, trained: dict[str, nn.Parameter]) -> Starting
         raise InputError(
             f"{run} has format_version {version}, and this Oblivion reads up to {RUN_FORMAT_VERSION}. Upgrade it."
         )
-    require_same_identity(run, saved, identity_in_format(version, plan))
+    require_same_run(version, saved, plan)
     checkpoint = migrate(version, plan, trained)
     note(f"Resuming from {checkpoint}.")
     return StartingPoint(checkpoint, is_migrated=(run / MIGRATED_MARKER).exists())

@@ -21,7 +21,7 @@ from ..utils.files import write_text
 
 T = TypeVar("T")
 
-RUN_FORMAT_VERSION = 3
+RUN_FORMAT_VERSION = 4
 RUN_FILE = "run.json"
 CACHE_FOLDER = "blocks"
 TENSORBOARD_FOLDER = "runs"

@@ -33,9 +33,9 @@ class TrainedParts:
     def default_batch_size(self, seq_len: int, gpu_tokens: float = 0) -> int:
         """Rows in a step on each rank. `gpu_tokens` is the length of the run if it is on a GPU.
 
-        Small batches learn more from each token, so only a long run takes larger ones.
+        Small batches learn more from each token, so only a long run takes larger ones. `seq_len` is a typical row's.
         """
-        smallest = DEFAULT_BATCH_SIZE
+        smallest = min(DEFAULT_BATCH_SIZE, max(1, MAX_STEP_TOKENS // seq_len))
         if not (self.everything or self.lora or self.towers):
             smallest = min(smallest, math.ceil(STITCH_STEP_TOKENS / seq_len))
         step_tokens = min(MAX_STEP_TOKENS, gpu_tokens / MIN_STEPS / world_size())
@@ -46,6 +46,7 @@ class TrainedParts:
 class Settings:
     """The options of `train`, whose docstring explains each."""
 
+    data: Any
     tokens: int | None
     epochs: float | None
     seq_len: int | None

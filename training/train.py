@@ -4,7 +4,6 @@ A fusion is a host model joined to donor models by seams, and stitches are the s
 gate scales its effect, so one with a gate of 0 is closed and does not train. A tower encodes pictures, video or sound.
 """
 
-import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +20,7 @@ from ..base_errors import InputError
 from ..checkpoints.loading import fast_precision, load_model, quantization_options
 from ..checkpoints.source import Source
 from ..data.documents import Documents
-from ..data.rows import RowMaker, row_length
+from ..data.rows import RowMaker
 from ..modeling_oblivion import HEAD_MAPS
 from ..utils.console import note, progress
 from ..utils.files import PathLike, lock_folder, read_json, read_tensors, require_new, require_space
@@ -29,6 +28,7 @@ from ..utils.models import on_device_of, seams_of
 from . import ranks
 from .anchor import Anchor, prepare_anchored_seams
 from .arguments import set_intervals, training_arguments
+from .batches import Batches
 from .controls import mark_control, reset_control
 from .frozen_cache import cache_encoders, cache_first_block
 from .identity import Identity, run_identity
@@ -40,11 +40,11 @@ from .record import LogEntry, identity_file, write_record
 from .resuming import StartingPoint, resume_or_begin
 from .run_folder import CACHE_FOLDER, remove_run_folder, run_folder_for
 from .saving import save_trained
-from .schedule import Schedule, take_rows
+from .schedule import Schedule, count_tokens
 from .settings import Settings, TrainedParts
 from .trainable import TOWER_MODULES, freeze_all_but, trained_parameters
 from .trainer import LeanTrainer, StepCallback, TrainedTensors
-from .whitening import Coordinates, measure, tokens_to_measure
+from .whitening import Coordinates, measure, rows_to_measure
 
 # A checkpoint holds each trained tensor and Adam's two moments, and the old one stays until the new one is whole.
 CHECKPOINT_COPIES = 6
@@ -87,10 +87,12 @@ def train(
         model: A folder, Hub id or loaded model. Seams and attached towers train alone. Any other model trains whole.
         data: Files, folders, data sets or rows, as docs/data.md describes.
         out: The folder to create.
-        tokens: How many tokens to train on, repeating the data if need be. By default, one pass.
-        seq_len: The most tokens in a row: by default 512, or the model's limit if that is lower.
+        tokens: How many tokens to train on, repeating the data if need be. By default, one pass. Large data is
+            read only as far as this needs.
+        seq_len: The most tokens in a row: by default 512 for plain text, and the model's limit for a conversation,
+            which is never cut.
         batch_size: Rows in a step, on each rank. By default 4, or for stitches alone as few as hold 512 tokens.
-            A long run on a GPU takes more. A step that does not fit in memory is taken in parts.
+            Long rows make it fewer, and a long run on a GPU more. A step that does not fit in memory is taken in parts.
         learning_rate: The peak rate. By default each part gets one that suits it.
         full: Train all weights.
         lora: Also train LoRA on the text layers, in place of the layers themselves, and merge it into the result.
@@ -104,7 +106,8 @@ def train(
         save_minutes: The time between checkpoints.
         seed: Sets the order of the rows, and dropout.
         epochs: How many passes to make, in place of `tokens`.
-        eval_data: Data to score before and after. By default a few rows of `data` are held out for that.
+        eval_data: Data to score before and after. Its documents that are also in `data` are left out. By default
+            a few documents of `data` are held out for that.
         column: The data's column to read, if it has none of the usual forms.
         report_to: Trackers as `Trainer` names them, such as "tensorboard".
         device: Such as "cpu" or "cuda:1". By default, the GPUs if there are any.
@@ -113,6 +116,7 @@ def train(
     """
     wants_shards = ranks.take_fsdp_request() or shard
     settings = Settings(
+        data=data,
         tokens=tokens,
         epochs=epochs,
         seq_len=seq_len,
@@ -138,7 +142,7 @@ def train(
         require_new(out)
     out = Path(out).expanduser()
     source = Source(model, device=device, dtype=dtype)
-    documents = Documents(data, column)
+    documents = Documents(data, column, max_tokens=tokens)
     maker = RowMaker(source, seq_len)
     parts = settings.trained_parts(source.name, source.config, documents.has_media)
     identity = run_identity(maker, documents, settings, parts)
@@ -163,12 +167,11 @@ def _train(
     source = maker.source
     folder = run_folder_for(out)
     _update_config(source, settings, parts, documents.has_media)
+    maker.check(documents)
     schedule = Schedule(documents, maker, settings)
     judge = Judge(schedule, settings)
-    # With media, `seq_len` is only a limit for conversations that are never cut, and says little of a typical row.
-    seq_len = row_length(None if documents.has_media else settings.seq_len, source.config)
     gpu_tokens = schedule.tokens if source.on_gpu else 0
-    batch_size = settings.batch_size or parts.default_batch_size(seq_len, gpu_tokens)
+    batch_size = settings.batch_size or parts.default_batch_size(schedule.typical_length, gpu_tokens)
     arguments = training_arguments(folder, source, settings, batch_size)
 
     model = _load(source, settings, parts)
@@ -182,8 +185,8 @@ def _train(
     require_space(out, source.weight_bytes() + CHECKPOINT_COPIES * trained_bytes)
 
     schedule.arrange(model)
-    steps = math.ceil(len(schedule) / (batch_size * ranks.world_size()))
-    set_intervals(arguments, steps)
+    batches = Batches(schedule, batch_size)
+    set_intervals(arguments, batches.steps)
     plan = RunPlan(
         source=source,
         folder=folder,
@@ -191,9 +194,8 @@ def _train(
         parts=parts,
         identity=identity,
         schedule=schedule,
+        batches=batches,
         arguments=arguments,
-        seq_len=seq_len,
-        steps=steps,
     )
     _carry_out(plan, model, trained, judge, reset_names, out)
 
@@ -266,8 +268,9 @@ def _fit(
     tensors = _trained_tensors(trained, plan, coordinates)
 
     block_cache: AbstractContextManager = nullcontext()
-    if coordinates and not plan.settings.shard:  # a rank that skipped a sharded block would leave the others waiting
-        rows = plan.schedule.leading_rows + objective.penalty_rows()
+    # A rank that skipped a sharded block would leave the others waiting.
+    if coordinates and not plan.settings.shard and not plan.schedule.documents.has_media:
+        rows = plan.schedule.rows_in_memory() + objective.penalty_rows()
         block_cache = cache_first_block(model, rows, plan.folder / CACHE_FOLDER)
 
     _announce(trained, tensors.rates, plan.steps)
@@ -281,7 +284,8 @@ def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:
     if not _anchored_seams(plan.source, plan.settings, plan.parts):
         return NextTokenObjective()
     schedule = plan.schedule
-    anchor = Anchor(model, schedule.maker.tokenizer, schedule.tokens, plan.seq_len, plan.steps, plan.settings.seed)
+    tokenizer = schedule.maker.tokenizer
+    anchor = Anchor(model, tokenizer, schedule.tokens, schedule.typical_length, plan.steps, plan.settings.seed)
     return AnchoredObjective(anchor)
 
 
@@ -289,10 +293,12 @@ def _measure_coordinates(model: PreTrainedModel, plan: RunPlan) -> dict[str, Coo
     """The whitened coordinates in which each seam's output stitch trains, measured on the run's first rows."""
     if not plan.parts.stitches:
         return {}
-    first_pass = plan.schedule.leading_rows[: len(plan.schedule.rows)]
-    rows = take_rows(first_pass, tokens_to_measure(model))
-    groups = [rows[start : start + plan.batch_size] for start in range(0, len(rows), plan.batch_size)]
-    batches = (on_device_of(model, plan.collate(group)) for group in groups)
+    rows = rows_to_measure(model, plan.schedule.first_pass(), plan.schedule.row_length)
+    if not rows:  # no seam has an output stitch
+        return {}
+    rows_at_once = plan.batches.rows_at_once(max(count_tokens(row) for row in rows))
+    groups = [rows[start : start + rows_at_once] for start in range(0, len(rows), rows_at_once)]
+    batches = (on_device_of(model, plan.batches.collate(group)) for group in groups)
 
     head_maps_file = plan.source.find(HEAD_MAPS)
     head_maps = read_tensors(head_maps_file) if head_maps_file else {}

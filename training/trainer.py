@@ -7,7 +7,6 @@ import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -32,12 +31,12 @@ from transformers import (
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..base_errors import InputError
-from ..data.rows import TokenRow
 from ..utils.console import Advance, note
 from ..utils.files import new_folder, read_tensors
+from .batches import Batches, Place
 from .objective import ModelInputs, Objective, StepBatch
 from .plan import RunPlan
-from .ranks import broadcast, gather, local_shard, on_first_rank, rank, world_size
+from .ranks import broadcast, gather, largest, local_shard, on_first_rank, rank, world_size
 from .run_folder import OPTIMIZER_FILE, WEIGHTS_FILE, checkpoint_path, checkpoints_in, read_checkpoint_file, step_of
 from .whitening import Coordinates
 
@@ -97,7 +96,8 @@ class StepCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.advance(1)
         is_time_to_save = time.monotonic() - self.saved_at >= self.save_seconds
-        if broadcast(is_time_to_save):  # all ranks must save at the same step
+        is_last_step = state.global_step == state.max_steps  # so that a failure to score or to write loses nothing
+        if broadcast(is_time_to_save) or is_last_step:  # all ranks must save at the same step
             control.should_save = True
             self.saved_at = time.monotonic()
 
@@ -115,13 +115,9 @@ class StepCallback(TrainerCallback):
             self.reported_at = time.monotonic()
 
 
-def _collate_divisibly(collate: Callable[[list[TokenRow]], ModelInputs], rows: list[TokenRow]) -> ModelInputs:
+def _collate_divisibly(batches: Batches, places: list[Place]) -> ModelInputs:
     """A batch with one more entry, `split(size)`, which makes it again as batches of `size` rows."""
-
-    def split(size: int) -> list[ModelInputs]:
-        return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
-
-    return {**collate(rows), "split": split}
+    return {**batches.collate(places), "split": partial(batches.collate_in_parts, places)}
 
 
 class LeanTrainer(Trainer):
@@ -135,14 +131,15 @@ class LeanTrainer(Trainer):
         objective: Objective,
         callback: TrainerCallback,
     ) -> None:
-        collator = partial(_collate_divisibly, plan.collate)
-        super().__init__(model, plan.arguments, collator, plan.schedule, callbacks=[callback])
+        collator = partial(_collate_divisibly, plan.batches)
+        super().__init__(model, plan.arguments, collator, plan.batches, callbacks=[callback])
         self.remove_callback(PrinterCallback)
         self.optimizer = tensors.make_optimizer()
         self.objective = objective
         self.run_folder = plan.folder
         self.trained = tensors.parameters
-        self.rows_at_once = plan.batch_size
+        self.batches = plan.batches
+        self.rows_that_fit = plan.batches.size  # in memory, as far as is known
         # Each rank saves its own parts of sharded tensors. Whole ones are the same everywhere, so rank 0 saves them.
         is_sharded = any(isinstance(weight, DTensor) for weight in self.trained.values())
         self.file_rank = rank() if is_sharded else 0
@@ -161,16 +158,17 @@ class LeanTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | int | None = None
     ) -> Tensor:
-        """Compute a step's gradients. If memory runs out, start the step again in a way that needs less."""
+        """Compute a step's gradients, in parts if a row is very long. If memory runs out, start again with less."""
         split = inputs.pop("split")
+        longest = largest(inputs["labels"].shape[1])  # all ranks must run equally many parts
         while True:
-            fits_at_once = self.rows_at_once == self.args.per_device_train_batch_size
-            batches = [inputs] if fits_at_once else split(self.rows_at_once)
+            rows_at_once = min(self.rows_that_fit, self.batches.rows_at_once(longest))
+            batches = [inputs] if rows_at_once == self.batches.size else split(rows_at_once)
             # The error's traceback holds the step's tensors, so the retry must happen outside any `except` block.
             with suppress(torch.OutOfMemoryError):
                 return self._accumulate_gradients(model, batches, num_items_in_batch)
             model.zero_grad()
-            self._use_less_memory()
+            self._use_less_memory(rows_at_once)
 
     def _accumulate_gradients(
         self, model: nn.Module, batches: list[ModelInputs], step_labels: Tensor | int | None
@@ -183,19 +181,20 @@ class LeanTrainer(Trainer):
             losses.append(super().training_step(model, batch, step_labels))
         return torch.stack(losses).sum()
 
-    def _use_less_memory(self) -> None:
+    def _use_less_memory(self, rows_at_once: int) -> None:
         """Halve the rows that run at once, and when only one is left, recompute activations."""
-        has_tried_everything = self.rows_at_once == 1 and self.model.is_activation_checkpointing
+        has_tried_everything = rows_at_once == 1 and self.model.is_activation_checkpointing
         if has_tried_everything or world_size() > 1:  # one rank cannot repeat a step without the others
             raise InputError(
                 "A step does not fit in GPU memory. The run's checkpoint is kept. Try --activation-checkpointing, with "
                 "which it resumes, or else --quantize, or a smaller --seq-len or --batch-size."
             )
-        if self.rows_at_once == 1:
+        if rows_at_once == 1:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
-        self.rows_at_once = math.ceil(self.rows_at_once / 2)
+        else:
+            self.rows_that_fit = math.ceil(rows_at_once / 2)
 
-        remedy = f"takes {self.rows_at_once} rows at a time"
+        remedy = f"takes at most {self.rows_that_fit} rows at a time"
         if self.model.is_activation_checkpointing:
             remedy += " and recomputes its layers"
         note(f"Out of memory. Each step now {remedy}, to the same result.")
@@ -211,10 +210,7 @@ class LeanTrainer(Trainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         superseded = checkpoints_in(self.run_folder)
-        adam_state = {}
-        for name, weight in self.trained.items():
-            for kind, tensor in self.optimizer.state[weight].items():
-                adam_state[f"{name}.{kind}"] = tensor
+        adam_state = self._adam_state()
 
         checkpoint = checkpoint_path(self.run_folder, self.state.global_step)
         with on_first_rank(lambda: new_folder(checkpoint)) as draft:
@@ -226,6 +222,15 @@ class LeanTrainer(Trainer):
         if rank() == 0:
             for older in superseded:
                 shutil.rmtree(older)
+
+    def _adam_state(self) -> dict[str, Tensor]:
+        """Adam's tensors by name. They are twice the size of the weights, and after the last step none is needed."""
+        adam_state: dict[str, Tensor] = {}
+        if self.state.global_step < self.state.max_steps:
+            for name, weight in self.trained.items():
+                for kind, tensor in self.optimizer.state[weight].items():
+                    adam_state[f"{name}.{kind}"] = tensor
+        return adam_state
 
     @torch.no_grad()
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:

@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..base_loss import IGNORED
+from ..data.rows import TokenRow
 from ..oblivion_seam import Seam
+from .survey import count_labels
 
 WHITENING_POWER = 0.25  # full whitening (0.5) fits noise along the weakest directions
 DAMPING = 0.02  # added to each variance, relative to their mean
@@ -27,6 +29,8 @@ MIN_STEPS_FOR_RATE = 100  # a shorter run gets the rates of one this long
 HEAD_MAP_SCALE = 0.5
 BIAS_STEP_FACTOR = 10  # one bias has as much work to do as a whole row of weights
 TOKENS_PER_FEATURE = 8  # how many tokens to measure, for each input of the widest stitch
+MAX_READ_FACTOR = 8  # with their prompts, the rows that are measured hold at most about this many times as many
+MIN_SPREAD_TOKENS = 32  # the spread of fewer, such as one short reply, comes out far too low
 
 
 class _SeamStatistics:
@@ -39,17 +43,30 @@ class _SeamStatistics:
         self.token_count = 0
         self.feature_sum = torch.zeros((), dtype=torch.float64)
         self.product_sum = torch.zeros((), dtype=torch.float64)
-        self.stream_spreads: list[Tensor] = []
+        self._stream_spreads: list[Tensor] = []
+        self._pending_streams: list[Tensor] = []  # too few tokens for a spread of their own
 
     def add_stream(self, seam: nn.Module, args: tuple[Tensor, ...]) -> None:
-        stream = self._counted(args[0]).float()
-        self.stream_spreads.append(stream.std(0, correction=0).median())
+        self._pending_streams.append(self._counted(args[0]).float())
+        if sum(len(stream) for stream in self._pending_streams) >= MIN_SPREAD_TOKENS:
+            self._add_spread()
 
     def add_features(self, stitch: nn.Module, args: tuple[Tensor, ...]) -> None:
         features = self._counted(args[0]).double()
         self.token_count += len(features)
         self.feature_sum = self.feature_sum + features.sum(0)
         self.product_sum = self.product_sum + features.T @ features
+
+    def stream_spread(self) -> float:
+        """The typical standard deviation of a channel of the host's stream."""
+        if not self._stream_spreads:
+            self._add_spread()
+        return torch.stack(self._stream_spreads).mean().item()
+
+    def _add_spread(self) -> None:
+        stream = torch.cat(self._pending_streams)
+        self._stream_spreads.append(stream.std(0, correction=0).median())
+        self._pending_streams = []
 
     def _counted(self, states: Tensor) -> Tensor:
         return states[self.mask.to(states.device)]
@@ -78,7 +95,7 @@ class Coordinates:
 
     def __init__(self, stitch: nn.Linear, statistics: _SeamStatistics, head_map: Tensor | None) -> None:
         self.stitch = stitch
-        self.spread = torch.stack(statistics.stream_spreads).mean().item()
+        self.spread = statistics.stream_spread()
         mean = statistics.feature_sum / statistics.token_count
         covariance = statistics.product_sum / statistics.token_count - mean.outer(mean)
         self.mean = mean.float()
@@ -144,10 +161,23 @@ def _whitening_matrix(covariance: Tensor) -> Tensor:
     return ((axes * scales) @ axes.T).float()
 
 
-def tokens_to_measure(model: PreTrainedModel) -> int:
-    """How many tokens `measure` should be given."""
+def rows_to_measure(model: PreTrainedModel, rows: Iterable[TokenRow], row_length: int) -> list[TokenRow]:
+    """The leading rows that `measure` should be given.
+
+    Only tokens with labels count, since those are what most seams are measured on. A conversation counts for at most
+    `row_length`, so that one long reply does not stand for all the data.
+    """
     widths = [seam.output_stitch.in_features for seam in model.seams.values() if seam.config.writes]
-    return TOKENS_PER_FEATURE * max(widths, default=0)
+    labels_left = TOKENS_PER_FEATURE * max(widths, default=0)
+    tokens_left = MAX_READ_FACTOR * labels_left
+    taken = []
+    for row in rows:
+        if labels_left <= 0 or tokens_left <= 0:
+            break
+        taken.append(row)
+        labels_left -= min(count_labels(row), row_length)
+        tokens_left -= min(len(row["input_ids"]), MAX_READ_FACTOR * row_length)
+    return taken
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import shutil
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import omni
 import pytest
 import tiny
@@ -19,6 +20,8 @@ from writers import CUT_OFF_STEP, RUN, before_each_step, in_float32, last_logits
 
 import oblivion
 from oblivion.cli.main import app
+from oblivion.training import schedule
+from oblivion.training.held_out import HeldOut
 
 HERE = Path(__file__).parent
 FIRST = HERE / "082526c"
@@ -116,8 +119,11 @@ def test_a_cut_off_run_takes_up_its_checkpoint_exactly_and_goes_on_learning(vers
     with before_each_step(watch):
         trained = resume(version, tmp_path)
 
-    assert steps[0] == CUT_OFF_STEP
     checkpoint = RUNS[version] / "trained.run" / f"checkpoint-{CUT_OFF_STEP}"
+    steps_then = json.loads((checkpoint / "trainer_state.json").read_text())["max_steps"]
+    steps_now = steps[-1] + 1  # other rows are held out now, which may pack into one step less
+    assert steps_now in (steps_then, steps_then - 1)
+    assert steps == list(range(CUT_OFF_STEP * steps_now // steps_then, steps_now))
     saved_weights = load_file(checkpoint / "trained-0.safetensors")
     saved_state = load_file(checkpoint / "optimizer-0.safetensors")
     for name, weight in saved_weights.items():
@@ -130,8 +136,11 @@ def test_a_cut_off_run_takes_up_its_checkpoint_exactly_and_goes_on_learning(vers
     assert load(trained)(text, labels=text).loss < at_checkpoint(text, labels=text).loss
 
 
-def test_a_cut_off_run_of_format_3_ends_as_it_would_have(tmp_path, capsys):
+def test_a_cut_off_run_of_format_3_ends_as_it_would_have_on_the_same_rows(tmp_path, capsys, monkeypatch):
+    """That release held out row 24, a piece of a document. Today a whole one is held out, so the rows would differ."""
+    monkeypatch.setattr(schedule, "choose_held_out", lambda *args: HeldOut(np.array([24])))
     ended = stitches_in(resume(3, tmp_path))
-    assert "Resuming from" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Resuming from" in said and "Could not verify" not in said
     assert any("gate_stitch" in name for name in ended)  # which the anchor adds
     tiny.close(ended, load_file(SECOND / "trained.tensors"))

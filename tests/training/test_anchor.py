@@ -72,6 +72,17 @@ def test_the_penalty_is_the_mean_kl_from_the_host_without_its_adapters(steps, to
     assert all(weight.requires_grad for name, weight in model.named_parameters() if "lora_" in name)
 
 
+def test_a_long_row_is_compared_at_a_sample_of_all_its_positions(monkeypatch):
+    monkeypatch.setattr(anchor, "MAX_COMPARED_TOKENS", 8)
+    model = tiny.attention_only()
+    held = anchor.Anchor(model, tiny.tokenizer(), 32 / anchor.TOKEN_SHARE, 32, 1, 0)
+    p, q = (model(held.ids, gates=gates).logits.log_softmax(-1) for gates in (0.0, None))
+    positions = held._compared_positions(0)
+    tiny.close(sum(held.penalties(0)), anchor.PENALTY_WEIGHT * (p.exp() * (p - q)).sum(-1)[0, positions].mean())
+    assert len(positions) == 8
+    assert len(torch.cat([held._compared_positions(step) for step in range(40)]).unique()) == 32
+
+
 def test_trained_on_text_a_seam_leaves_pictures_to_the_host_until_it_meets_some(parents, corpus, tmp_path):
     recipe = {"host": parents / "glimmer", "seams": [tiny.seam("cut", parents / "llama", 1, 2, 1)]}
     fused = oblivion.fuse(recipe, tmp_path / "fused")

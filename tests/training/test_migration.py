@@ -63,7 +63,7 @@ def test_an_old_run_becomes_one_of_todays_with_all_that_it_had(version, tmp_path
         resume()
 
     then, (now,) = RUNS[version] / "trained.run" / "checkpoint-3", checkpoints_in(run)
-    assert json.loads((run / "run.json").read_text())["format_version"] == 3
+    assert json.loads((run / "run.json").read_text())["format_version"] == 4
     assert (now / "optimizer-0.safetensors").read_bytes() == (then / "optimizer-0.safetensors").read_bytes()
     old, new = (load_file(x / "trained-0.safetensors") for x in (then, now))
     tiny.close({name: new[name] for name in old}, old, 0)
@@ -79,21 +79,54 @@ def test_an_old_run_becomes_one_of_todays_with_all_that_it_had(version, tmp_path
     assert "seen_loss" in log_of(out)[-1]  # its first steps trained on every row
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize(
     ("change", "named"), [({"data": [{"text": "other"}]}, "data"), ({"seed": 1}, "seed"), ({"batch_size": 2}, "batch")]
 )
-def test_another_command_leaves_an_old_run_as_it_is(change, named, tmp_path):
-    resume = copy_run(2, tmp_path)
+def test_another_command_leaves_an_old_run_as_it_is(change, named, version, tmp_path):
+    resume = copy_run(version, tmp_path)
     before = contents(tmp_path)
     with pytest.raises(InputError, match=f"different .*{named}"):
         resume(**change)
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("version", RUNS)
+def test_an_old_run_goes_on_if_its_data_may_only_be_read_differently_now(version, tmp_path, monkeypatch, capsys):
+    """No hash of these rows is the saved one, as if an earlier version had dropped their history."""
+    data = [{"instruction": "Two?", "output": f"It is {n}.", "history": [["One?", "1"]]} for n in range(9)]
+    resume, run = copy_run(version, tmp_path), tmp_path / "out.run"
+    with pytest.raises(InputError, match=r"different seed\."):
+        resume(data, seed=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tf.Trainer, "training_step", stop)
+        resume(data)
+    assert "Could not verify" in capsys.readouterr().err
+
+    then, (now,) = RUNS[version] / "trained.run" / "checkpoint-3", checkpoints_in(run)
+    for file in ("optimizer-0.safetensors", "trained-0.safetensors"):
+        old, new = load_file(then / file), load_file(now / file)
+        tiny.close({name: new[name] for name in old}, old, 0)
+    state = json.loads((now / "trainer_state.json").read_text())
+    assert state["global_step"] == 3 * state["max_steps"] // 7 > 0
+    with pytest.raises(InputError, match=r"different data\."):  # from now on its data is known
+        resume(data[1:])
+
+
+@pytest.mark.parametrize("change", [{"tokens": 3000}, {"tokens": None, "epochs": 2}, {"seq_len": 32, "packing": False}])
+def test_other_options_for_the_same_documents_are_told_from_another_reading(change, tmp_path):
+    resume = copy_run(3, tmp_path)
+    folder = tmp_path / "data"  # of which an earlier version may have read other files
+    folder.mkdir()
+    shutil.copy(RUNS[3] / "data.jsonl", folder)
+    with pytest.raises(InputError, match="different data, tokens or seq_len"):
+        resume(folder, **change)
+
+
 def test_a_later_format_is_refused(tmp_path):
     resume, settings = copy_run(3, tmp_path), tmp_path / "out.run" / "run.json"
-    settings.write_text(settings.read_text().replace('"format_version": 3', '"format_version": 4'))
-    with pytest.raises(InputError, match="format_version 4"):
+    settings.write_text(settings.read_text().replace('"format_version": 3', '"format_version": 5'))
+    with pytest.raises(InputError, match="format_version 5"):
         resume()
 
 

@@ -40,7 +40,8 @@ def test_expert_counts_and_vision_are_shared_between_ranks(tmp_path):
 
 @pytest.mark.parametrize(("config", "option"), [("ddp", "lora"), ("fsdp", "lora"), (None, "full")])
 def test_train_on_two_ranks_equals_one_process(config, option, saved, corpus, tmp_path):
-    model, options = saved("own_parents"), {"tokens": 6 * 64 - 30, "seq_len": 64, "learning_rate": 1e-3}
+    """There are seven rows, so in the last step one rank has none."""
+    model, options = saved("own_parents"), {"tokens": 7 * 64 - 30, "seq_len": 64, "learning_rate": 1e-3}
     flags = [f"--{option}", "--batch-size=1", *(f"--{name.replace('_', '-')}={x}" for name, x in options.items())]
     words = ["train", model, "--data", corpus, "--out", tmp_path / "two", *flags]
     if config:

@@ -65,14 +65,21 @@ def test_each_epoch_takes_every_row_once_except_those_held_out(parents, tmp_path
     assert log_of(out)[-1]["eval_loss"] == pytest.approx(oblivion.eval(out, unseen)["loss"], abs=1e-4)
 
 
-def test_large_data_is_tokenised_as_training_reaches_it(parents, tmp_path, trained_on, monkeypatch):
+def test_large_data_is_held_a_window_at_a_time(parents, tmp_path, trained_on, monkeypatch):
     monkeypatch.setattr(documents, "SMALL_DATA_BYTES", 1000)
     monkeypatch.setattr(documents, "WINDOW_BYTES", 1000)
     made, rows = [], RowMaker.rows
     monkeypatch.setattr(RowMaker, "rows", lambda *args, **more: made.append(len(trained_on)) or rows(*args, **more))
-    oblivion.train(parents / "llama", ROWS, tmp_path / "out", packing=False, eval_data=ROWS[:1])
-    assert len(set(trained_on)) >= 196 and len(trained_on) <= 204
-    assert len(set(made)) > 7 and made.count(0) == 2  # one window, and the data to score
+    oblivion.train(parents / "llama", ROWS, tmp_path / "out", packing=False, eval_data=[{"text": "other"}])
+    assert sorted(trained_on) == list(range(200))
+    assert len(set(made)) > 7  # each window is tokenised as training reaches it
+
+
+def test_with_tokens_large_data_is_read_only_as_far_as_needed(parents, tmp_path, trained_on, monkeypatch, capsys):
+    monkeypatch.setattr(documents, "MIN_PARTIAL_BYTES", 0)
+    oblivion.train(parents / "llama", ROWS, tmp_path / "out", packing=False, tokens=100)
+    assert "the rest was not read" in capsys.readouterr().err
+    assert len(trained_on) == len(set(trained_on)) and max(trained_on) < 50
 
 
 def test_frozen_layers_drop_nothing_and_the_result_keeps_their_settings(parents, corpus, tmp_path):
