@@ -61,8 +61,10 @@ class SeamConfig:
         first_layer: The first donor layer of the block.
         last_layer: The last donor layer of the block.
         after_layer: The host layer after which the seam adds to the residual stream, or -1 for before the first.
-        reads: "stream" for the host's residual stream, or "tokens" for the token ids, through the donor's embeddings.
+        reads: "stream" for the host's residual stream. "tokens" for the host's tokens, one for one, through the
+            donor's embeddings. "text" for what those tokens spell, in the donor's own tokens and chat template.
         votes: Whether the donor's own prediction is mixed into the host's.
+        weight: Fixes the donor's share of that mix, from 0 to 1. With None, it is learnt for each token.
         stitch_width: The width of a hidden layer in the output stitch, or 0 for a linear map. A stitch is a learnt
             map between the host's width and the donor's.
         learned_gate: Whether the seam learns, for each token, how much to add.
@@ -70,6 +72,7 @@ class SeamConfig:
             no media, so that the host's answers about pictures and sound do not change.
         head: The head of a donor that votes.
         known_tokens: How many of the host's tokens the tables of a whole donor cover.
+        text_table_bytes: The size of the tables of a donor that reads text.
         opening: The BOS token of a whole donor that needs one where the host has none. The donor reads it in place of
             a document's first token.
         gate: Scales what the seam adds, or its vote, unless a call passes `gates`. At 0 the seam is off.
@@ -91,11 +94,13 @@ class SeamConfig:
     after_layer: int | None = None
     reads: str | None = None
     votes: bool | None = None
+    weight: float | None = None
     stitch_width: int = 0
     learned_gate: bool = False
     writes_after_media: bool = True
     head: HeadConfig | None = None
     known_tokens: int = 0
+    text_table_bytes: int = 0
     opening: int | None = None
     gate: float = 1.0
     max_relative_rms: float = 1.0
@@ -130,6 +135,11 @@ class SeamConfig:
     def is_whole(self) -> bool:
         """Whether the block is the donor's whole stack, from its embeddings to its final norm."""
         return self.kind != SeamKind.CUT
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the donor reads its own tokens, so that its sequence is not the host's, nor of the same length."""
+        return self.reads == "text"
 
     @property
     def writes(self) -> bool:
@@ -181,8 +191,10 @@ class SeamConfig:
             raise ValueError(f"gate must be a finite number, not {self.gate}")
         if not 0 < self.max_relative_rms < math.inf:
             raise ValueError(f"max_relative_rms must be finite and above 0, not {self.max_relative_rms}")
-        if self.reads not in ("stream", "tokens"):
-            raise ValueError(f"reads must be stream or tokens, not {self.reads!r}")
+        if self.reads not in ("stream", "tokens", "text"):
+            raise ValueError(f"reads must be stream, tokens or text, not {self.reads!r}")
+        if self.weight is not None and not 0 <= self.weight <= 1:
+            raise ValueError(f"weight must be from 0 to 1, not {self.weight}")
         if self.stitch_width < 0:
             raise ValueError(f"stitch_width must be 0 or more, not {self.stitch_width}")
 
@@ -193,6 +205,10 @@ class SeamConfig:
             raise ValueError("only a whole donor reads tokens, so leave out first_layer and last_layer")
         if self.kind == SeamKind.CUT and self.votes:
             raise ValueError("only a whole donor that reads tokens can vote")
+        if self.reads_text and self.writes:
+            raise ValueError("a donor that reads text can only vote, so leave out after_layer or use reads: tokens")
+        if self.weight is not None and not self.votes:
+            raise ValueError("weight is a donor's share of a vote, and this donor does not vote. Perhaps you mean gate")
         if self.after_layer is None and not self.votes:
             raise ValueError("it lacks after_layer, the host layer after which it writes")
         if self.kind == SeamKind.VOTE and (self.bypass or self.stitch_width or self.learned_gate):
@@ -237,7 +253,7 @@ class OblivionConfig(NestedConfig):
 
     model_type = "oblivion"
     inner = "host_config"
-    newest_format = 2  # format 1 lacks some of a seam's fields, whose defaults give what it meant
+    newest_format = 3  # earlier formats lack some of a seam's fields, whose defaults give what they meant
     has_no_defaults_at_init = True
     sub_configs_defaults = {"host_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
 
@@ -287,6 +303,11 @@ class OblivionConfig(NestedConfig):
     def has_votes(self) -> bool:
         """Whether any donor's prediction is mixed into the host's."""
         return any(seam.votes for seam in self.seams)
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether any donor reads the text in its own tokens."""
+        return any(seam.reads_text for seam in self.seams)
 
     @property
     def media_token_ids(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 The host is the stock Transformers model, unchanged. One call runs in four steps:
 
-1. Just before the host's layers, each whole donor reads the tokens.
+1. Just before the host's layers, each whole donor reads the tokens, or the text that they spell.
 2. The host runs its layers. A forward hook after a layer lets each seam that writes there add to the residual stream.
 3. The host's head makes logits.
 4. Each donor that votes mixes its own prediction into them.
@@ -37,6 +37,7 @@ from .configuration_oblivion import BEFORE_FIRST_LAYER, OblivionConfig
 from .oblivion_block import LayerInputs, LayerOutput, with_input_stream, with_stream
 from .oblivion_cache import FusionCache
 from .oblivion_seam import Gate, Seam, gate_to
+from .oblivion_text import SILENT, DonorText, host_documents
 from .oblivion_tokens import HostTokens, default_positions, find_media, mark_after_media, nearest_ids
 from .oblivion_vote import LOGIT_COPIES, Vote, VoteInputs, mix_votes
 
@@ -83,15 +84,16 @@ class SeamCall:
         self.stack_inputs = stack_inputs
         self.tokens = tokens
         self.donor_states: dict[str, Tensor] = {}  # each whole donor's final hidden states
+        self.texts: dict[str, DonorText] = {}  # what each donor that reads text made of it
         self.hooks_reached = 0
 
-    def run_whole_donors(self, host_embeddings: Tensor | None) -> None:
-        """Let each whole donor read the tokens. Past the end of a donor's context, its gate is closed."""
+    def run_token_donors(self, host_embeddings: Tensor | None) -> None:
+        """Run each donor that reads the host's tokens one for one. Past the end of its context, its gate is closed."""
         if self.tokens is None:
             return
         for name in list(self.gates):
             seam = self.seams[name]
-            if not seam.config.is_whole:
+            if seam.tokens is None:
                 continue
             positions = self.tokens.positions
             context = getattr(seam.config.donor_config, "max_position_embeddings", None)
@@ -101,6 +103,20 @@ class SeamCall:
                 positions = positions.clamp_max(context - 1)
             inputs = {**self.stack_inputs, "position_ids": positions, "cache": self.caches.get(name)}
             self.donor_states[name] = seam.read_tokens(self.tokens, host_embeddings, **inputs)
+
+    def run_text_donors(self, columns: slice | Tensor, cache: FusionCache | None) -> None:
+        """Run each donor that reads text, for the votes at `columns`. Where one has no say, its gate is closed."""
+        readers = {name: seam.text for name, seam in self.seams.items() if name in self.gates and seam.text is not None}
+        if self.tokens is None or not readers:
+            return
+        id_layer = None if cache is None else cache.id_layer
+        documents = host_documents(self.tokens, self.stack_inputs["attention_mask"], columns, id_layer)
+        for name, reader in readers.items():
+            seam = self.seams[name]
+            tree = None if cache is None else cache.tree(seam.config)
+            self.donor_states[name], self.texts[name] = reader.read(seam.block, documents, self.tokens.ids.shape, tree)
+            has_say = self.texts[name].index != SILENT
+            self.gates[name] = gate_to(self.gates[name], has_say.device) * has_say
 
     def write(self, name: str, stream: Tensor) -> Tensor:
         """The host's residual stream after the seam `name`."""
@@ -124,7 +140,7 @@ class SeamCall:
 
     def vote_inputs(self, host_states: Tensor) -> VoteInputs | None:
         """All that the votes read, on the device and in the dtype of `host_states`. None if no donor voted."""
-        voters = [name for name in self.donor_states if self.seams[name].config.votes]
+        voters = [name for name, seam in self.seams.items() if seam.config.votes and name in self.donor_states]
         if self.tokens is None or not voters:
             return None
         ones = host_states.new_ones(*host_states.shape[:2], 1)
@@ -133,6 +149,7 @@ class SeamCall:
             donor_states={name: self.donor_states[name].to(host_states) for name in voters},
             gates={name: (ones * gate_to(self.gates[name], ones.device)).to(ones) for name in voters},
             after_media=self.tokens.after_media[..., None].to(host_states.device),
+            texts=self.texts,
         )
 
 
@@ -141,7 +158,7 @@ class SeamCall:
 
 def _before_stack(stack: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     if "seam_call" in kwargs:
-        kwargs["seam_call"].run_whole_donors(kwargs.get("inputs_embeds"))
+        kwargs["seam_call"].run_token_donors(kwargs.get("inputs_embeds"))
 
 
 def _before_layer(seam_names: list[str], layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> LayerInputs:
@@ -244,9 +261,13 @@ class OblivionModel(nn.Module):
         use_cache: bool | None = None,
         gates: Gates | None = None,
         logits_to_keep: int | Tensor = 1,
+        votes_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> FusionOutput:
-        """Run the host with its seams. The host runs whole, since only its own `forward` knows its arguments."""
+        """Run the host with its seams. The host runs whole, since only its own `forward` knows its arguments.
+
+        `votes_to_keep` names, as `logits_to_keep` does, the only tokens at which the caller will apply the votes.
+        """
         if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
             raise ValueError("A fusion takes a 2D attention_mask, from which the host and each block build their own.")
         inputs = inputs_embeds if input_ids is None else input_ids
@@ -273,6 +294,9 @@ class OblivionModel(nn.Module):
         stack_inputs.update(attention_mask=attention_mask, position_ids=positions)
         fusion_cache = None if cache is None else FusionCache(cache, self.config)
         call = self._start_call(inputs, gates, stack_inputs, fusion_cache)
+        call.run_text_donors(
+            slice(-votes_to_keep, None) if isinstance(votes_to_keep, int) else votes_to_keep, fusion_cache
+        )
         output = self.host(
             input_ids=input_ids,
             inputs_embeds=inputs_embeds,
@@ -328,7 +352,7 @@ class OblivionModel(nn.Module):
         caches = {}
         if cache is not None:
             cache.park_idle_seams({name for name in all_gates if name not in running_gates})
-            caches = {seam.name: cache.block_view(seam, inputs.shape[1]) for seam in running}
+            caches = {seam.name: cache.block_view(seam, inputs.shape[1]) for seam in running if not seam.reads_text}
         tokens = None
         if any(seam.needs_token_ids for seam in running):
             tokens = self._host_tokens(inputs, stack_inputs, cache)
@@ -387,7 +411,7 @@ class OblivionModel(nn.Module):
 
 
 class OblivionForCausalLM(StrictPreTrainedModel, FusionGenerationMixin):
-    """A host language model with donors joined to it. A fresh one computes exactly what its host does."""
+    """A host language model with donors joined to it. With new seams, it computes exactly what its host does."""
 
     config: OblivionConfig
     _supports_flex_attn = True
@@ -407,6 +431,8 @@ class OblivionForCausalLM(StrictPreTrainedModel, FusionGenerationMixin):
         self.seams = cast(Mapping[str, Seam], seams)
         self.input_modalities = self.host.input_modalities
         self.is_recurrent = self.base_model.is_recurrent
+        if config.reads_text:  # each step tokenises in Python
+            self._can_compile_fullgraph = False
         _add_hooks(self.host, config)
 
         # `post_init` gathers these from direct children only, and the blocks lie deeper.
@@ -474,6 +500,7 @@ class OblivionForCausalLM(StrictPreTrainedModel, FusionGenerationMixin):
             use_cache=use_cache,
             gates=gates,
             logits_to_keep=1 if plan.logits_to_keep is None else plan.logits_to_keep,  # the host cannot make none
+            votes_to_keep=plan.logits_to_keep if plan.targets is None else 0,
             **kwargs,
         )
         host_output = body.host_output

@@ -3,7 +3,10 @@
 Callers make, keep and crop ordinary Transformers caches, and `generate` reorders them, so all of a fusion's state lives
 in the list of layers of such a cache:
 
-    the host's layers | the first seam's | the next seam's | ... | a record of media, if needed | a `FusionLayer`
+    the host's layers | the first seam's | the next seam's | ... | the token ids | where media was | a `FusionLayer`
+
+The two records before the last layer are there only if a seam needs them. A donor that reads the text in its own tokens
+has a sequence of another length, so it has no layers in the list. Its cache is a child of the `FusionLayer`.
 
 `FusionCache` knows that layout. It gives each stack a view that holds the same layer objects at the stack's own layer
 numbers.
@@ -17,6 +20,7 @@ from transformers.cache_utils import CacheLayerMixin, DummyLayer, DynamicLayer, 
 
 from .base_private import CacheLayer, release_prompt
 from .configuration_oblivion import OblivionConfig, SeamConfig
+from .oblivion_tree import TreeCache
 
 
 class FusionLayer(DummyLayer):
@@ -25,12 +29,18 @@ class FusionLayer(DummyLayer):
     Attributes:
         is_private: Whether the cache is thrown away when the `generate` call that made it returns.
         parked: By seam name, the empty layers of the seams that are not running.
+        trees: By seam name, the caches of the donors that read text. They look tokens up by content, so they stay
+            right when the rest of the cache is cropped or reordered.
     """
 
     def __init__(self, is_private: bool = False) -> None:
         super().__init__()
         self.is_private = is_private
         self.parked: dict[str, list[CacheLayer]] = {}
+        self.trees: dict[str, TreeCache] = {}
+
+    def reset(self) -> None:
+        self.trees.clear()
 
 
 class FusionCache:
@@ -49,9 +59,12 @@ class FusionCache:
         self.block_slices: dict[str, slice] = {}
         end = config.num_hidden_layers
         for seam in config.seams:
-            self.block_slices[seam.name] = slice(end, end + len(seam.layers))
-            end += len(seam.layers)
-        depth = end + (2 if config.tracks_media else 1)
+            layer_count = 0 if seam.reads_text else len(seam.layers)
+            self.block_slices[seam.name] = slice(end, end + layer_count)
+            end += layer_count
+        self.first_record = end
+        self.record_count = sum([config.reads_text, config.tracks_media])
+        depth = end + self.record_count + 1
 
         if len(cache.layers) != depth:
             self._add_missing_layers(depth, static_length)
@@ -63,6 +76,11 @@ class FusionCache:
     def state(self) -> FusionLayer:
         """The state that belongs to no layer of a model."""
         return self.cache.layers[-1]
+
+    @property
+    def id_layer(self) -> CacheLayerMixin | None:
+        """The layer whose keys record the host's earlier tokens, if any donor reads text."""
+        return self.cache.layers[self.first_record] if self.config.reads_text else None
 
     @property
     def media_layer(self) -> CacheLayerMixin | None:
@@ -84,6 +102,10 @@ class FusionCache:
         before = [filler] * seam.first_layer
         after = [filler] * (seam.donor_config.num_hidden_layers - 1 - seam.last_layer)
         return self._view(before + layers + after, seam.donor_config, new_tokens)
+
+    def tree(self, seam: SeamConfig) -> TreeCache:
+        """The cache of a donor that reads text."""
+        return self.state.trees.setdefault(seam.name, TreeCache())
 
     def park_idle_seams(self, idle: set[str]) -> None:
         """Swap blanks in for the layers of the `idle` seams, since some kinds of layer cannot be cropped while empty.
@@ -110,9 +132,10 @@ class FusionCache:
 
         layers = list(cache.layers) or _new_layers(self.config.get_text_config(), static_length=None)
         for seam in self.config.seams:
-            donor_layers = _new_layers(seam.donor_config, static_length)
-            layers += donor_layers[seam.layers.start : seam.layers.stop]
-        if self.config.tracks_media:
+            if not seam.reads_text:
+                donor_layers = _new_layers(seam.donor_config, static_length)
+                layers += donor_layers[seam.layers.start : seam.layers.stop]
+        for _ in range(self.record_count):
             layers.append(DynamicLayer() if static_length is None else StaticLayer(static_length))
         layers.append(FusionLayer())
         cache.layers = layers

@@ -18,6 +18,7 @@ from transformers import initialization
 
 from .configuration_oblivion import OblivionConfig, SeamConfig, SeamKind
 from .oblivion_block import build_block, run_block, run_stack
+from .oblivion_text import TextReader
 from .oblivion_tokens import HostTokens, TokenMap
 from .oblivion_vote import Vote
 
@@ -58,7 +59,8 @@ class Seam(nn.Module):
     Attributes:
         input_stitch: From H to D. A cut reads the stream through it. A writer uses it only at media, where the host's
             embeddings hold what its towers saw.
-        tokens: Embeds the host's tokens for a whole donor.
+        tokens: Embeds the host's tokens for a whole donor that reads them one for one.
+        text: Runs a whole donor that reads the text in its own tokens.
         block: The donor's stack, holding only the layers that the seam takes.
         hidden_stitch: An optional hidden layer before the output stitch.
         output_stitch: To H. It gives the update that is added to the stream.
@@ -76,7 +78,8 @@ class Seam(nn.Module):
         has_input_stitch = config.kind == SeamKind.CUT or reads_media
 
         self.input_stitch = nn.Linear(host_width, donor_width, bias=False) if has_input_stitch else None
-        self.tokens = TokenMap(config) if config.is_whole else None
+        self.tokens = TokenMap(config) if config.reads == "tokens" else None
+        self.text = TextReader(config) if config.reads_text else None
         self.block = build_block(config, device=torch.empty(0).device)  # the device on which the model is being built
         self.hidden_stitch = nn.Linear(feature_width, config.stitch_width) if config.stitch_width else None
         self.output_stitch = nn.Linear(config.stitch_width or feature_width, host_width) if config.writes else None
@@ -98,8 +101,9 @@ class Seam(nn.Module):
             random_maps.append(self.vote.head)
             zero_maps.append(self.vote.weigh)
 
-        if part is self.tokens or part is self.vote:
-            part.reset_parameters()
+        for module in (self.tokens, self.text, self.vote):
+            if module is part:
+                module.reset_parameters()
         for linear in random_maps + zero_maps:
             if linear is not part:
                 continue

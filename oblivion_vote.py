@@ -11,7 +11,7 @@ Axes: N tokens, V the host's vocabulary, H the host's width, D the donor's width
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -21,10 +21,12 @@ from transformers import initialization
 
 from .base_loss import cap_logits, tokens_per_chunk
 from .configuration_oblivion import SeamConfig
+from .oblivion_text import DonorText
 
 CONFIDENCE_FEATURES = 3  # how sure the host is, how sure the donor is, and how far they agree
 LOGIT_COPIES = 8  # a vote holds about this many tensors as large as the logits at once
 MIN_PROBABILITY = 1e-30
+MIN_TOTAL = 1e-20  # a donor whose covers add up to less has no opinion, and repeats the host's
 
 
 @dataclass
@@ -38,6 +40,7 @@ class VoteInputs:
     donor_states: dict[str, Tensor]  # [..., D] for each seam that votes, in the order of the seams
     gates: dict[str, Tensor]  # [..., 1] for each of those seams. A gate scales the weight w
     after_media: Tensor  # [..., 1], whether a picture, video or sound came before the token
+    texts: dict[str, DonorText] = field(default_factory=dict)  # for those of the seams whose donors read text
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "VoteInputs":
         """The inputs with `change` applied to each tensor."""
@@ -46,6 +49,7 @@ class VoteInputs:
             donor_states={name: change(states) for name, states in self.donor_states.items()},
             gates={name: change(gate) for name, gate in self.gates.items()},
             after_media=change(self.after_media),
+            texts={name: text.map(change) for name, text in self.texts.items()},
         )
 
     def flatten(self, start_dim: int, end_dim: int) -> "VoteInputs":
@@ -58,12 +62,14 @@ class VoteInputs:
         donor_states = {name: states.split(size) for name, states in self.donor_states.items()}
         gates = {name: gate.split(size) for name, gate in self.gates.items()}
         after_media = self.after_media.split(size)
+        text_indices = {name: text.index.split(size) for name, text in self.texts.items()}
         return [
             VoteInputs(
                 host_states=host_states[index],
                 donor_states={name: chunks[index] for name, chunks in donor_states.items()},
                 gates={name: chunks[index] for name, chunks in gates.items()},
                 after_media=after_media[index],
+                texts={name: replace(self.texts[name], index=chunks[index]) for name, chunks in text_indices.items()},
             )
             for index in range(len(host_states))
         ]
@@ -82,7 +88,7 @@ class Vote(nn.Module):
 
     The weight is `gate * share * sigmoid(weigh(features))`. `share` and `weigh` each have two outputs: the first for
     plain text, and the second for text that follows media, which the donor cannot see. `share` starts at 0, so a donor
-    is silent on any kind of text that it was never fitted on.
+    is silent on any kind of text that it was never fitted on. A `weight` in the config takes the place of all that.
 
     Attributes:
         host_groups: For each host token, its group: a donor token's id, or the donor's vocabulary size for no group.
@@ -99,6 +105,7 @@ class Vote(nn.Module):
         super().__init__()
         head = config.head or {}
         donor = config.donor_config
+        self.fixed_weight = config.weight
         self.logit_scale = head.get("scale", 1.0)
         self.logit_softcap = head.get("softcap")
         self.head = nn.Linear(donor.hidden_size, donor.vocab_size, bias=head.get("bias", False))
@@ -120,21 +127,32 @@ class Vote(nn.Module):
         initialization.copy_(self.host_keeps, ~donor_has_token)
         initialization.copy_(self.donor_groups, donor_ids.where(donor_ids < known_tokens, no_group))
 
-    def ratio(self, host_probs: Tensor, donor_states: Tensor) -> Tensor:
-        """q / p_host as [N, V], from the host's probabilities in fp32 and the donor's final hidden states."""
+    def donor_logits(self, donor_states: Tensor) -> Tensor:
+        """The donor's logits, over its own vocabulary."""
+        return cap_logits(self.head(donor_states), self.logit_scale, self.logit_softcap)
+
+    def ratio(self, host_probs: Tensor, donor_states: Tensor, text: DonorText | None = None) -> Tensor:
+        """q / p_host as [N, V], from the host's probabilities in fp32 and the donor's final hidden states.
+
+        A donor that reads text may predict each token from several states, which `text` holds.
+        """
         device = host_probs.device
         tokens, vocab_size = host_probs.shape
-        donor_logits = cap_logits(self.head(donor_states), self.logit_scale, self.logit_softcap).to(device)
-        donor_probs = donor_logits.softmax(-1, torch.float32)
         keeps = _resize_table(self.host_keeps, vocab_size).to(device)
 
         # Sum each side's probabilities by group. The last column collects what is in no group. `scatter_add` needs an
         # index for each row, but `index_add`, which does not, would take a tenth of a token's time on a CPU.
         host_groups = _resize_table(self.host_groups, vocab_size).to(device, torch.long).expand(tokens, -1)
-        donor_groups = self.donor_groups.to(device, torch.long).expand(tokens, -1)
         zeros = host_probs.new_zeros(tokens, len(self.donor_groups) + 1)
         host_by_group = zeros.scatter_add(1, host_groups, host_probs)[:, :-1]
-        donor_by_group = zeros.scatter_add(1, donor_groups, donor_probs)[:, :-1]
+        if text is None:
+            donor_probs = self.donor_logits(donor_states).to(device).softmax(-1, torch.float32)
+            donor_groups = self.donor_groups.to(device, torch.long).expand(tokens, -1)
+            donor_by_group = zeros.scatter_add(1, donor_groups, donor_probs)[:, :-1]
+        else:
+            donor_by_group = text.group_probabilities(self.donor_logits, self.donor_groups).to(device)[:, :-1]
+            total = donor_by_group.detach().sum(1, keepdim=True)
+            donor_by_group = torch.where(total > MIN_TOTAL, donor_by_group / total.clamp_min(MIN_TOTAL), host_by_group)
 
         # The donor's groups share the probability that the host did not give to the tokens that it keeps.
         available = 1 - (host_probs * keeps).sum(1, keepdim=True)
@@ -144,10 +162,16 @@ class Vote(nn.Module):
         return keeps + F.pad(group_ratio, (0, 1)).gather(1, host_groups)
 
     def forward(
-        self, host_probs: Tensor, host_states: Tensor, donor_states: Tensor, gate: Tensor, after_media: Tensor
+        self,
+        host_probs: Tensor,
+        host_states: Tensor,
+        donor_states: Tensor,
+        gate: Tensor,
+        after_media: Tensor,
+        text: DonorText | None = None,
     ) -> Ballot:
         """This donor's vote on N tokens. `gate` and `after_media` are [N, 1]."""
-        ratio = self.ratio(host_probs, donor_states)
+        ratio = self.ratio(host_probs, donor_states, text)
         donor_probs = host_probs * ratio
         confidences = [
             (host_probs * host_probs).sum(1),
@@ -164,6 +188,8 @@ class Vote(nn.Module):
         )
         scores = self.weigh(features.to(self.weigh.weight.dtype)).to(host_probs)  # [N, 2]
         weights = _clamp_to_unit(self.share.to(host_probs)) * scores.sigmoid()
+        if self.fixed_weight is not None:
+            weights = 0 * weights + self.fixed_weight  # DDP expects a gradient for the map even so
         weight = torch.where(after_media.to(host_probs.device), weights[:, 1:], weights[:, :1])
         return Ballot(ratio, _clamp_to_unit(gate.to(host_probs) * weight), features)
 
@@ -171,10 +197,12 @@ class Vote(nn.Module):
 def cast_ballots(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> dict[str, Ballot]:
     """The ballot of each donor in `inputs`, by seam name, for `host_logits` of [N, V]."""
     host_probs = host_logits.softmax(-1, torch.float32)
-    return {
-        name: votes[name](host_probs, inputs.host_states, donor_states, inputs.gates[name], inputs.after_media)
-        for name, donor_states in inputs.donor_states.items()
-    }
+    ballots = {}
+    for name, donor_states in inputs.donor_states.items():
+        gate = inputs.gates[name]
+        text = inputs.texts.get(name)
+        ballots[name] = votes[name](host_probs, inputs.host_states, donor_states, gate, inputs.after_media, text)
+    return ballots
 
 
 def mix_votes(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> Tensor:

@@ -102,6 +102,8 @@ def can_capture(model: PreTrainedModel) -> bool:
         return False
     if not is_on_one_gpu(model):
         return False
+    if getattr(model.config, "reads_text", False):  # a donor in this fusion tokenises the text anew at each step
+        return False
     backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
     if not backends <= {"eager", "sdpa", SDPA_BACKEND}:
         return False

@@ -3,8 +3,8 @@
 A fusion is a host model with seams. Each seam holds layers of a donor model, and joins them to the host in one or both
 of two ways: through stitches, learnt linear maps between the two residual streams, or by a vote, which mixes the
 donor's prediction into the host's. The host's and donors' tensors are copied one at a time, so without calibration no
-model is ever held in memory. A seam's own tensors start such that the fusion computes exactly what its host does,
-unless they are fitted on data, or the recipe names a file of trained ones.
+model is ever held in memory. A seam's own tensors are fitted on data, or come from a file of trained ones that the
+recipe names. Otherwise stitches start such that they add nothing, and a vote starts as an even mix.
 """
 
 from pathlib import Path
@@ -28,12 +28,12 @@ from ..utils.console import progress
 from ..utils.files import PathLike, new_folder, require_new, require_space
 from .calibrate import Calibration, calibrate_cuts
 from .copies import Copies, list_copies, own_tensors
-from .extracted import TrainedSeam
+from .extracted import TrainedSeam, read_extracted
 from .plan import Plan, plan_fusion
 from .projectors import rebuild_attached
+from .reading import vocabulary_tables
 from .recipe import Recipe, read_recipe
 from .selfcheck import self_check
-from .token_tables import build_token_tables
 from .vote_fit import fit_votes
 
 RANDOMLY_INITIALISED = ("input_stitch.weight", "hidden_stitch.weight")  # a seam's other tensors start at zero
@@ -56,8 +56,8 @@ def fuse(
     Args:
         recipe: A YAML file, or a dict of the same shape.
         out: The folder to create. It appears only once it is complete.
-        calibrate: Data on which to fit the votes and the input stitches. Without it the fusion predicts exactly what
-            its host does.
+        calibrate: Data on which to fit the votes and the input stitches. Without it, the host and the donors
+            that vote get equal shares, and a seam that writes adds nothing until it is trained.
         calibration_tokens: How many tokens the fit uses.
         column: The data's column to read, if it has none of the usual forms.
         device: Where the fit runs. By default, on the GPUs if there are any.
@@ -77,7 +77,7 @@ def fuse(
     # Both the check and the tables fill in fields of the config, so they come before the model is built from it.
     plan = plan_fusion(parsed, device)
     self_check(plan)
-    seam_tensors = _token_tables(plan)
+    seam_tensors = _vocabulary_tables(plan, parsed)
     model = build_on_meta(OblivionForCausalLM, plan.config)
     require_space(out, _checkpoint_bytes(model))
     trained = _read_trained_seams(parsed, model)
@@ -93,6 +93,8 @@ def fuse(
             calibration = calibrate_cuts(plan, untrained, documents, calibration_tokens)
         for name, weight in calibration.input_stitches.items():
             seam_tensors[name] = {"input_stitch.weight": weight}
+        for name, share in _even_shares(plan.config).items():
+            seam_tensors.setdefault(name, {}).update(share)
         for name, trained_seam in trained.items():
             seam_tensors[name] = trained_seam.tensors
 
@@ -102,19 +104,38 @@ def fuse(
         model.config.fingerprints = _remember_local_parents(plan)
         save_config(model, folder)
 
-        voters = [seam.name for seam in untrained if seam.votes]
+        voters = [seam.name for seam in untrained if seam.votes and seam.weight is None]
         if documents is not None and voters:
             _fit_saved_votes(Source(folder, device=device), voters, documents, calibration_tokens)
     return out
 
 
-def _token_tables(plan: Plan) -> TensorsBySeam:
-    """For each donor that reads the host's tokens, the tables that translate those into its own."""
+def _vocabulary_tables(plan: Plan, recipe: Recipe) -> TensorsBySeam:
+    """For each whole donor, the tables between its tokenizer and the host's. This also settles what it `reads`."""
     tables = {}
-    for seam in plan.config.seams:
-        if seam.is_whole:
-            tables[seam.name] = build_token_tables(seam, plan.host.tokenizer(), plan.donors[seam.name].tokenizer())
+    for seam, entry in zip(plan.config.seams, recipe.seams, strict=True):
+        if not seam.is_whole:
+            continue
+        if entry.weights:  # the file has the tables that the seam was trained with, and those tell how it reads
+            tensors, _ = read_extracted(Path(entry.weights))
+            seam.text_table_bytes = len(tensors.get("text.tables", []))
+            if seam.text_table_bytes and entry.reads is None and not seam.writes:
+                seam.reads = "text"
+            if seam.reads_text:
+                continue
+        is_open_choice = entry.reads is None and not entry.weights
+        tables[seam.name] = vocabulary_tables(seam, plan.host, plan.donors[seam.name], is_open_choice)
     return tables
+
+
+def _even_shares(config: OblivionConfig) -> TensorsBySeam:
+    """The tensors that give the host and each donor that votes the same share of the mix, on plain text.
+
+    Votes are mixed in one after another, so the nth takes 1 / (n + 1). The sigmoid of a fresh vote is a half. After
+    media, which the donors cannot see, they stay silent.
+    """
+    voters = [seam.name for seam in config.seams if seam.votes]
+    return {name: {"vote.share": torch.tensor([2 / (n + 1), 0.0])} for n, name in enumerate(voters, 1)}
 
 
 def _checkpoint_bytes(model: OblivionForCausalLM) -> int:
@@ -188,7 +209,7 @@ def _copy_parents(writer: ShardWriter, layout: dict[str, Tensor], copies: Copies
 
 
 def _initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """A new seam's tensor. The output stitch and the vote's share start at zero, so the seam changes nothing."""
+    """A new seam's tensor. The output stitch starts at zero, so that the seam adds nothing."""
     if name in RANDOMLY_INITIALISED:
         fan_in = shape[1]
         return torch.randn(shape, generator=generator) * fan_in**-0.5

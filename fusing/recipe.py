@@ -74,8 +74,9 @@ class SeamRecipe(_Section):
     first_layer: int | None = None
     last_layer: int | None = None
     after_layer: int | None = None
-    reads: Literal["stream", "tokens"] | None = None
+    reads: Literal["stream", "tokens", "text"] | None = None
     votes: bool | None = None
+    weight: float | None = None
     stitch_width: int = 0
     learned_gate: bool = False
     revision: str | None = None
@@ -288,7 +289,8 @@ def recipe_of(config: "OblivionConfig", host: str | None, donors: dict[str, str]
 def _seam_entry(seam: "SeamConfig", donor: str) -> dict[str, Any]:
     defaults = {name: field.default for name, field in SeamRecipe.model_fields.items() if name != "weights"}
     # `SeamConfig` works these out from the other fields.
-    defaults["reads"] = seam.reads
+    if seam.writes:  # what a vote reads by default depends on the tokenizers, so that is always stated
+        defaults["reads"] = seam.reads
     defaults["votes"] = not seam.writes
     if seam.is_whole:
         defaults["first_layer"] = seam.first_layer

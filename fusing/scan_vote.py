@@ -28,6 +28,7 @@ from .scan_trial import Trial
 from .selfcheck import self_check
 from .streams import text_logits
 from .token_tables import build_token_tables
+from .vocabulary import Vocabulary
 
 WEIGHTS = torch.linspace(0, 0.98, 50)  # the values of w that are tried
 PSEUDOCOUNT = 0.01  # so that the control gives some probability to tokens that the fit texts lack
@@ -105,7 +106,9 @@ def _build_voter(donor: PreTrainedModel, plan: Plan) -> _Voter | None:
         note(str(error))
         return None
     [seam] = config.seams  # the config's own copy, with what the check measured
-    tables = build_token_tables(seam, plan.host.tokenizer(), donor_source.tokenizer())
+    host_vocabulary = Vocabulary.of_model(plan.host, seam.known_tokens)
+    donor_vocabulary = Vocabulary.of_model(donor_source, seam.donor_config.vocab_size)
+    tables = build_token_tables(seam, host_vocabulary, donor_vocabulary)
     return _Voter(donor, seam, tables)
 
 

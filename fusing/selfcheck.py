@@ -162,7 +162,7 @@ def _check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> HeadSettin
     if head is None:
         raise ValueError(HEAD_IS_NOT_PLAIN)
     # With `known_tokens` at 0, the seam's token tables are sized for the small host.
-    small_seam = _plain_seam(seam, donor, after_layer=None, votes=True, known_tokens=0)
+    small_seam = _plain_seam(seam, donor, after_layer=None, reads="tokens", votes=True, known_tokens=0)
 
     block = build_block(small_seam, torch.device("meta"))
     prefix = block_prefix(donor, block)
@@ -188,6 +188,7 @@ def _plain_seam(seam: SeamConfig, miniature: PreTrainedModel, **changes: Any) ->
         seam,
         donor_config=miniature.config,
         gate=1.0,
+        weight=None,
         max_relative_rms=1.0,
         bypass=False,
         stitch_width=0,

@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from ..base_chat import bos_ids
 from ..configuration_oblivion import SeamConfig
@@ -45,12 +44,8 @@ class _Roles(NamedTuple):
         return cls(bos_ids(vocabulary.tokenizer), vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn())
 
 
-def build_token_tables(
-    seam: SeamConfig, host_tokenizer: PreTrainedTokenizerBase, donor_tokenizer: PreTrainedTokenizerBase
-) -> dict[str, Tensor]:
+def build_token_tables(seam: SeamConfig, host: Vocabulary, donor: Vocabulary) -> dict[str, Tensor]:
     """The buffers of a whole donor's seam, by their names in the seam. This also sets `seam.opening`."""
-    host = Vocabulary(host_tokenizer, seam.known_tokens)
-    donor = Vocabulary(donor_tokenizer, seam.donor_config.vocab_size)
     match = _VocabularyMatch(host, donor)
     seam.opening = match.missing_bos_id()
     tables = {"tokens.pieces": torch.tensor(match.pieces(), dtype=torch.int32)}
@@ -60,6 +55,11 @@ def build_token_tables(
         tables["vote.host_keeps"] = torch.tensor(match.host_keeps(), dtype=torch.int32)
         tables["vote.donor_groups"] = torch.tensor(groups.of_donor_token, dtype=torch.int32)
     return tables
+
+
+def media_placeholders(vocabulary: Vocabulary) -> list[int]:
+    """The special tokens that stand for media or mark it."""
+    return [token_id for name, token_id in vocabulary.special.items() if MEDIA_PLACEHOLDER.search(name)]
 
 
 class _Groups(NamedTuple):
@@ -127,6 +127,8 @@ class _VocabularyMatch:
         """A host token's group is its first piece. A donor token joins the group of the host token that starts it."""
         no_group = self.donor_size  # one past the donor's last token
         host_groups = [spelling[0] if spelling else no_group for spelling in self.donor_spellings]
+        for host_id in self.host.protocol:
+            host_groups[host_id] = no_group
         donor_groups = []
         for spelling in self.donor.spelling:
             host_ids = self.host.tokenize(spelling)
@@ -146,12 +148,13 @@ class _VocabularyMatch:
     def host_keeps(self) -> list[bool]:
         """For each host token, whether it keeps the probability that the host gave it.
 
-        Tokens that the donor cannot spell do, special tokens among them, so the host's chat format still works.
+        Tokens that the donor cannot spell do, and so do those of the host's protocol, so its chat format still works.
         Media placeholders are the exception. Only a processor should write those, yet SmolVLM gives one of them nearly
         all of its probability after the first token of a text, which would leave the donor nothing to vote on.
         """
         keeps = [not spelling for spelling in self.donor_spellings]
-        for name, host_id in self.host.special.items():
-            if MEDIA_PLACEHOLDER.search(name):
-                keeps[host_id] = False
+        for host_id in self.host.protocol:
+            keeps[host_id] = True
+        for host_id in media_placeholders(self.host):
+            keeps[host_id] = False
         return keeps

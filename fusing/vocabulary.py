@@ -5,6 +5,8 @@ The server uses them to report the bytes of each token.
 """
 
 import re
+from collections.abc import Collection
+from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -12,6 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from ..base_chat import encode, encode_text, render
 from ..base_conversation import Messages
 from ..base_errors import InputError
+from ..checkpoints.source import Source
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not whole UTF-8 characters
 # Byte-level BPE names a token with one printable character for each of its bytes.
@@ -28,9 +31,13 @@ class Vocabulary:
         spelling: The bytes of each token, by its id. They are empty for a special token, and for an id that the
             tokenizer lacks.
         id_of: The id of the token for each spelling.
+        stops: The tokens that end a reply or a text: `stop_ids`, which the model's generation settings name, and
+            those that its tokenizer and chat template show.
+        protocol: The tokens that are signals and not text, such as `<tool_call>`: the stops, and all added tokens but
+            runs of white space, whether or not they are marked as special.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: Collection[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.special: dict[str, int] = {}
         for token_id, token in tokenizer.added_tokens_decoder.items():
@@ -38,8 +45,31 @@ class Vocabulary:
                 self.special[token.content] = token_id
         self.spelling = self._spell_tokens(min(size, len(tokenizer)))
         self.spelling += [b""] * (size - len(self.spelling))
-        # If a byte fallback and an ordinary token have one spelling, the ordinary one has the higher id, and wins.
-        self.id_of = {spelling: token_id for token_id, spelling in enumerate(self.spelling) if spelling}
+
+        # If a byte fallback and an ordinary token have one spelling, the tokenizer writes the ordinary one.
+        fallbacks = {token_id for name, token_id in tokenizer.get_vocab().items() if BYTE_FALLBACK.fullmatch(name)}
+        self.id_of: dict[bytes, int] = {}
+        for token_id, spelling in enumerate(self.spelling):
+            if spelling and (token_id not in fallbacks or spelling not in self.id_of):
+                self.id_of[spelling] = token_id
+
+        ends = (*stop_ids, tokenizer.eos_token_id, self.end_of_turn())
+        self.stops = {token_id for token_id in ends if token_id is not None and token_id < size}
+        added = [token_id for token_id in tokenizer.added_tokens_decoder if token_id < size]
+        self.protocol = self.stops | {token_id for token_id in added if not self.spelling[token_id].isspace()}
+
+    @classmethod
+    def of_model(cls, source: Source, size: int) -> Self:
+        """The vocabulary of a checkpoint, with the stop tokens of its generation settings."""
+        stop_ids = source.generation_config().eos_token_id
+        return cls(source.tokenizer(), size, stop_ids if isinstance(stop_ids, list) else [stop_ids])
+
+    def has_same_text_tokens(self, other: "Vocabulary") -> bool:
+        """Whether both cut text into the same pieces, whatever their ids and their special tokens."""
+        return self._text_spellings() == other._text_spellings()
+
+    def _text_spellings(self) -> set[bytes]:
+        return {spelling for spelling, token_id in self.id_of.items() if token_id not in self.protocol}
 
     def _spell_tokens(self, count: int) -> list[bytes]:
         # Each token is decoded after another, because some decoders drop the leading space of a text.

@@ -166,8 +166,8 @@ class _LayerShapes(NamedTuple):
     value: torch.Size
 
 
-def _measure_layers(model: PreTrainedModel) -> list[_LayerShapes | None]:
-    """Run one token to see what each layer of the model's cache stores. None stands for a layer that stores nothing."""
+def _probe_cache(model: PreTrainedModel) -> Cache:
+    """The model's cache after one token, which shows what each of its layers stores."""
     cache = DynamicCache(config=model.config)
     if hasattr(model, "complete_cache"):  # a fusion, whose closed seams need no pages
         model.complete_cache(cache, is_private=True)
@@ -181,10 +181,13 @@ def _measure_layers(model: PreTrainedModel) -> list[_LayerShapes | None]:
             f"Continuous batching keeps only keys and values, and this model has recurrent or other state ({names}). "
             "Use `generate`."
         )
-    return [
-        None if layer.keys is None else _LayerShapes(layer.keys[0, :, 0].shape, layer.values[0, :, 0].shape)
-        for layer in cache.layers
-    ]
+    return cache
+
+
+def _shapes_of(layer: DynamicLayer | DummyLayer) -> _LayerShapes | None:
+    if layer.keys is None:
+        return None
+    return _LayerShapes(layer.keys[0, :, 0].shape, layer.values[0, :, 0].shape)
 
 
 def _split_pages(key_pool: Tensor, value_pool: Tensor, shapes: Sequence[_LayerShapes | None]) -> list[LayerPages]:
@@ -218,7 +221,10 @@ class _StepRunner:
     def __init__(self, model: PreTrainedModel, page_size: int, use_graphs: bool) -> None:
         self.model = model
         self.page_size = page_size
-        self.shapes = _measure_layers(model)
+        probed_layers = _probe_cache(model).layers
+        self.shapes = [_shapes_of(layer) for layer in probed_layers]
+        # A layer without keys may hold other state, as a fusion's last does, and so goes on from step to step.
+        self.keyless_layers = [layer if isinstance(layer, DummyLayer) else DummyLayer() for layer in probed_layers]
         graph_class = find("BatchGraphs") if use_graphs else None
         self.graph_class = graph_class if graph_class is not None and graph_class.applies(model) else None
         # Weakly, so that the pages of a stopped manager are freed.
@@ -294,11 +300,12 @@ class _StepRunner:
             return logits[: len(spans)].clone()
 
         rows = _Rows(spans, slots)
+        layers = zip(views.layers, self.keyless_layers, strict=True)
         output = self.model(
             input_ids=ids[rows.token_index].long(),
             position_ids=positions[rows.token_index].long(),
             attention_mask=rows.mask.long(),
-            cache=Cache(layers=[_PagedLayer(rows, pages) if pages else DummyLayer() for pages in views.layers]),
+            cache=Cache(layers=[_PagedLayer(rows, pages) if pages else keyless for pages, keyless in layers]),
             logits_to_keep=1,
         )
         return output.logits[:, -1]

@@ -80,7 +80,7 @@ class Fusion(nn.Module):
         call = SeamCall(self.seams, gates, {}, stack_inputs, tokens)
         if needs_tokens:
             embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            call.run_whole_donors(embeddings[None])
+            call.run_token_donors(embeddings[None])
 
         self.call = call
         states = super().forward(self._host_ids(input_ids), positions, inputs_embeds=inputs_embeds, **kwargs)

@@ -24,7 +24,9 @@ def pair(tmp_path_factory):
     for name, config, merges in (("host", tiny.gpt2(), HOST_MERGES), ("donor", tiny.llama(), DONOR_MERGES)):
         for part in (tiny.stock(config), tiny.tokenizer(merges)):
             part.save_pretrained(root / name)
-    oblivion.fuse({"host": root / "host", "seams": [{"name": "v", "donor": root / "donor"}]}, root / "fused")
+    oblivion.fuse(
+        {"host": root / "host", "seams": [{"name": "v", "donor": root / "donor", "reads": "tokens"}]}, root / "fused"
+    )
     return root
 
 
@@ -32,9 +34,12 @@ def load(folder):
     return tf.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
 
 
-def test_a_fresh_vote_is_its_host_bit_for_bit(pair):
-    ids = tiny.ids(2, 9)
-    assert torch.equal(load(pair / "fused")(ids).logits, load(pair / "host")(ids).logits)
+@torch.no_grad()
+def test_a_vote_with_no_share_is_its_host_bit_for_bit(pair):
+    model, ids = load(pair / "fused"), tiny.ids(2, 9)
+    assert model.seams["v"].vote.share.tolist() == [1, 0]  # an even mix on text, and silent after media
+    model.seams["v"].vote.share.zero_()
+    assert torch.equal(model(ids).logits, load(pair / "host")(ids).logits)
 
 
 @torch.no_grad()
