@@ -72,7 +72,8 @@ def fuse(
         if calibrate is not None:
             raise InputError("This recipe has no seams, so there is nothing to calibrate.")
         return rebuild_attached(parsed, parsed.encoders, out)
-    documents = None if calibrate is None else Documents(calibrate, column).sample()
+    data = None if calibrate is None else Documents(calibrate, column)
+    documents = None if data is None else data.sample()
 
     # Both the check and the tables fill in fields of the config, so they come before the model is built from it.
     plan = plan_fusion(parsed, device)
@@ -82,6 +83,9 @@ def fuse(
     require_space(out, _checkpoint_bytes(model))
     trained = _read_trained_seams(parsed, model)
     untrained = [seam for seam in plan.config.seams if seam.name not in trained]
+    voters = [seam.name for seam in untrained if seam.votes and seam.weight is None]
+    if data is not None and voters:
+        RowMaker(plan.host, None).check(data)
 
     with new_folder(out) as folder:
         plan.host.save_companions(folder)
@@ -104,7 +108,6 @@ def fuse(
         model.config.fingerprints = _remember_local_parents(plan)
         save_config(model, folder)
 
-        voters = [seam.name for seam in untrained if seam.votes and seam.weight is None]
         if documents is not None and voters:
             _fit_saved_votes(Source(folder, device=device), voters, documents, calibration_tokens)
     return out

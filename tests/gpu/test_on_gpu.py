@@ -1,3 +1,5 @@
+import copy
+
 import omni
 import pytest
 import tiny
@@ -13,6 +15,19 @@ def test_decoding_equals_the_cpu(model, cache):
     output = model.cuda().generate(ids.cuda(), cache_implementation=cache, disable_compile=True, **options)
     got = torch.stack(output.logits, dim=1).cpu()
     tiny.close(got, model.cpu()(output.sequences[:, :-1].cpu()).logits[:, 8:], 2e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.3)])
+@torch.no_grad()
+def test_a_donor_that_reads_text_decodes_as_on_the_cpu(parents, dtype, tolerance, tmp_path):
+    recipe = {"host": parents / "gpt2", "seams": [{"name": "v", "donor": parents / "llama"}]}
+    model = oblivion.OblivionForCausalLM.from_pretrained(oblivion.fuse(recipe, tmp_path / "fused"))
+    assert model.config.reads_text
+    ids = tiny.tokenizer()(["the thin th", "in the tin "], return_tensors="pt").input_ids
+    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    output = copy.deepcopy(model).to("cuda", dtype).generate(ids.cuda(), **options)
+    got = torch.stack(output.logits, dim=1).float().cpu()
+    tiny.close(got, model(output.sequences[:, :-1].cpu()).logits[:, 10:], tolerance)
 
 
 def test_the_commands_use_the_gpu(recipe, corpus, tmp_path):
