@@ -9,7 +9,7 @@ from typer import Option
 import oblivion
 
 from ..utils.console import note
-from .options import Column, Data, Device, Dtype, Gates, Model, NewFolder, Parents, SeqLen, parse_gates
+from .options import DATA_HELP, Column, Data, Device, Dtype, Gates, Model, NewFolder, Parents, SeqLen, parse_gates
 
 
 def train(
@@ -88,9 +88,24 @@ def train(
 
 def evaluate(
     model: Model,
-    data: Data,
+    data: Annotated[list[str] | None, Option(help=f"{DATA_HELP} Each is scored by itself.")] = None,
+    tasks: Annotated[
+        list[str] | None, Option(help="Tasks of lm-evaluation-harness, as in arc_easy,gsm8k, or their YAML files.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(help="Score a random sample of so many rows of each data set and task.")
+    ] = None,
+    samples: Annotated[Path | None, Option(help="A JSON Lines file to write, with every model's answers.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens in a reply to a question of --data.")] = 512,
+    shots: Annotated[
+        int | None, Option(help="Solved examples before each question of --tasks.", show_default="the task's")
+    ] = None,
+    chat_template: Annotated[bool, Option(help="Put the prompts of --tasks in each model's chat template.")] = True,
+    reuse: Annotated[bool, Option(help="Keep the parents' results, and use those that were kept.")] = True,
     seq_len: SeqLen = None,
-    batch_size: Annotated[int, Option(help="How many rows to score at a time.")] = 4,
+    batch_size: Annotated[
+        int | None, Option(help="How many rows to run at a time.", show_default="4 for the loss, 32 for answers")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     column: Column = None,
     gates: Gates = None,
@@ -98,10 +113,17 @@ def evaluate(
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Report the loss on held-out data, and compare a fusion with the models in it."""
+    """Measure accuracy and loss, and say whether a fusion is better than the models in it."""
     result = oblivion.eval(
         model,
-        data,
+        data or None,
+        tasks=tasks or [],
+        limit=limit,
+        samples=samples,
+        max_new_tokens=max_new_tokens,
+        shots=shots,
+        chat_template=chat_template,
+        reuse=reuse,
         seq_len=seq_len,
         batch_size=batch_size,
         column=column,

@@ -1,184 +1,215 @@
-"""`oblivion eval`: a model's loss on held-out data, and for a fusion, how it compares with the models it is made of.
+"""`oblivion eval`: a model's loss and accuracy on held-out data, and for a fusion, whether it beats its parents.
 
 A fusion is a host model joined to donor models by seams, and the host and the donors are its parents. A seam's gate
-scales its effect, so with every gate closed (`gates=0.0`) the fusion computes exactly what its host does.
+scales its effect, and a closed gate (0) turns the seam off.
 """
 
-import gc
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
-
 from ..base_errors import InputError, require_positive
-from ..checkpoints.loading import load_model
-from ..checkpoints.parents import find_parent
 from ..checkpoints.source import Source
-from ..data.documents import Documents
-from ..data.rows import RowMaker, row_length
-from ..utils.console import note
+from ..data.rows import RowMaker
 from ..utils.files import PathLike
-from ..utils.models import context_length, modalities, seams_of
-from .caps import counting_caps
+from ..utils.models import seams_of
+from .caps import CapCounter, counting_caps
+from .comparing import Comparison
+from .data_sets import DataSet, read_data_sets
+from .measurement import EvalSet
 from .results import EvalResult, ModelResult, SeamResult
-from .scoring import RowWindow, Scores, score, tokenize_windows
-from .timing import ms_per_token
+from .rivals import Contender, equals_closed_fusion, find_parents
+from .runner import Runner
+from .scoring import Scores
+from .verdict import Record
 
 MAX_EXPONENT = 700  # `math.exp` overflows soon after
+MAX_NEW_TOKENS = 512
 
 
 def eval(
     model: Any,
-    data: Any,
+    data: Any = None,
     *,
+    tasks: str | Sequence[str] = (),
+    limit: int | None = None,
+    samples: PathLike | None = None,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    shots: int | None = None,
+    chat_template: bool = True,
+    reuse: bool = True,
     seq_len: int | None = None,
-    batch_size: int = 4,
+    batch_size: int | None = None,
     column: str | None = None,
     gates: float | dict[str, float] | None = None,
     parents: Sequence[PathLike] = (),
     device: str | None = None,
     dtype: str | None = None,
 ) -> EvalResult:
-    """Score a model on every labelled token of `data`, cut into rows of `seq_len` tokens as for training.
+    """Measure a model's loss and accuracy. A fusion is compared with each of its parents alone, on the same rows.
 
-    `parents` are the folders of donors that have moved since they were fused.
+    Args:
+        data: Texts, conversations or questions. Each entry of a list of paths or data sets is a set of its own.
+        tasks: Tasks of lm-evaluation-harness, by name or as YAML files. Each is a set. A string may list several.
+        limit: The most rows of each set. They are a random sample, and always the same.
+        samples: A JSON Lines file to write, with every model's answer to each question.
+        max_new_tokens: The most tokens in a reply to a question of `data`.
+        shots: How many solved examples come before each question of `tasks`. By default, what each task says.
+        chat_template: Whether the prompts of `tasks` are put in each model's chat template.
+        reuse: Whether the parents' results are kept on this machine, and used again.
+        parents: The folders of parents that have moved since they were fused.
 
     Returns:
-        `loss` in nats per token with its `loss_interval`, `perplexity`, `bits_per_byte`, and the numbers of `tokens`
-        and `documents`. An interval holds 95% of resamples of the documents. With only one document it is None.
+        `sets`, each with its `name` and its `models`, which have a `role`, `bits_per_byte`, and `accuracy` if the set
+        has questions. For all of `data` together, `loss` in nats per token with its `loss_interval`, `perplexity`,
+        `bits_per_byte`, and the numbers of `tokens` and `documents`.
 
-        For a fusion also `host_loss`, with every gate closed, and `seams`. That gives for each seam its `share` (how
-        much the loss rises when its gate alone is closed), `share_interval`, and the fraction of tokens at which it is
-        `capped`. And `models`: the `role`, `name`, `bits_per_byte`, `parameters` and `ms_per_token` of the host, each
-        donor alone and the fusion. A donor that cannot be scored has a `problem` in place of its figures.
+        For a fusion also the `verdict` in words, its `winner`, and `models` with their sizes and speeds. With `data`,
+        `host_loss`, with every gate closed, and what each of the `seams` adds. docs/evaluating.md lists every key.
     """
-    require_positive(batch_size=batch_size)
+    require_positive(batch_size=batch_size, limit=limit, max_new_tokens=max_new_tokens)
+    task_names = _split_task_names(tasks)
+    if not task_names and (shots is not None or not chat_template):
+        raise InputError("--shots and --no-chat-template are for --tasks, and there are none.")
+    if not task_names and data is None:
+        raise InputError("There is nothing to score. Pass --data or --tasks.")
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     if parents and not seams_of(source.config):
         raise InputError(f"{source.credit} is not a fusion, so it has no parents to name.")
-    return evaluate(source, Documents(data, column, held_out=True), parents, seq_len, batch_size)
+    samples_path = None if samples is None else _check_samples_path(samples)
+
+    sets: list[EvalSet] = []
+    if data is not None:
+        sets += read_data_sets(data, column, limit, max_new_tokens)
+    if task_names:
+        sets += _read_tasks(task_names, limit, shots, chat_template)
+    comparison = Comparison(sets, seq_len, batch_size, reuse)
+    return evaluate_against(source, _find_rivals(source, parents), comparison, samples_path)
 
 
-def evaluate(
-    source: Source, documents: Documents, parents: Sequence[PathLike], seq_len: int | None = None, batch_size: int = 4
-) -> EvalResult:
-    """`eval`, once the model is found and the data is read."""
-    result = _evaluate_model(source, documents, seq_len, batch_size)
-    if "models" in result:
-        host, fusion = result["models"]
-        donors = _evaluate_donors(source, parents, documents, seq_len, batch_size)
-        result["models"] = [host, *donors, fusion]
-    return result
+def evaluate(source: Source, data: object, parents: Sequence[PathLike]) -> EvalResult:
+    """`eval` with its defaults, once the model is found. `data` may be `Documents`, or a list of them."""
+    sets = read_data_sets(data, column=None, limit=None, max_new_tokens=MAX_NEW_TOKENS)
+    return evaluate_against(source, _find_rivals(source, parents), Comparison(sets))
 
 
 def compare(source: Source, parents: Sequence[PathLike]) -> list[ModelResult]:
     """The `models` of a fusion's `eval`, with the figures that need no data."""
-    host, fusion = _host_and_fusion(source, load_model(source, widen=True))
-    return [host, *_evaluate_donors(source, parents), fusion]
+    return evaluate_against(source, find_parents(source, parents), Comparison([]))["models"]
 
 
-def _evaluate_model(source: Source, documents: Documents, seq_len: int | None, batch_size: int) -> EvalResult:
-    """All of the result but the donors, which are loaded only when this model has left memory."""
-    maker = RowMaker(source, seq_len)
-    tokenized: list[RowWindow] = []
-    if len(documents.windows()) == 1:  # small data is tokenised once, and before the model is loaded
-        tokenized = list(tokenize_windows(documents, maker))
-    model = load_model(source, widen=True)
+def evaluate_against(
+    source: Source,
+    rivals: Sequence[Contender],
+    comparison: Comparison,
+    samples: Path | None = None,
+    role: str | None = None,
+) -> EvalResult:
+    """`eval` with any rivals. `role` is what the results call the model, by default "fusion" or "model"."""
+    is_fusion = bool(seams_of(source.config))
+    subject = Contender(role or ("fusion" if is_fusion else "model"), source.credit, source)
+    data_sets = {index: eval_set for index, eval_set in enumerate(comparison.sets) if isinstance(eval_set, DataSet)}
+    for data_set in data_sets.values():  # before anything slow
+        RowMaker(source, comparison.seq_len).check(data_set.documents)
 
-    def score_model(label: str, **model_options: Any) -> Scores:
-        windows = tokenized or tokenize_windows(documents, maker)
-        return score(model, maker, windows, label, batch_size, **model_options)
+    rival_records = [comparison.measure_rival(rival) for rival in rivals]
+    runner = comparison.runner(source)
+    with counting_caps(runner.model) as caps:
+        record = comparison.measure_subject(subject, runner)
+    if rivals:
+        record.cost = runner.cost()
+    if samples is not None:
+        comparison.write_samples(samples, [*rival_records, record])
 
-    with counting_caps(model) as capped_tokens:
-        scores = score_model("Scoring")
+    result = EvalResult()
+    if data_sets:
+        scores = _pool_losses(record, data_sets)
+        result = _summarize_loss(scores)
+        if is_fusion:
+            closed = _score_closed(runner, data_sets, record, rival_records)
+            result["host_loss"] = closed.mean_loss().mean
+            result["seams"] = _summarize_seams(runner, list(data_sets.values()), scores, closed, caps)
+    result.update(comparison.summarize(record, rival_records))
+    return result
+
+
+def _split_task_names(tasks: str | Sequence[str]) -> list[str]:
+    entries = [tasks] if isinstance(tasks, str | Path) else tasks
+    names = [name.strip() for entry in entries for name in str(entry).split(",")]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _read_tasks(names: list[str], limit: int | None, shots: int | None, chat_template: bool) -> Sequence[EvalSet]:
+    if shots is not None and shots < 0:
+        raise InputError(f"shots must be 0 or more, not {shots}.")
+    if find_spec("lm_eval") is None:
+        raise InputError("--tasks needs the `tasks` extra, or `pip install lm-eval`.")
+    from .tasks import read_task_sets
+
+    return read_task_sets(names, limit, shots, chat_template)
+
+
+def _check_samples_path(samples: PathLike) -> Path:
+    """The file of samples replaces only an earlier one, so that a slip cannot cost the user their data."""
+    path = Path(samples).expanduser()
+    if path.exists():
+        is_samples = False
+        if path.is_file():
+            with path.open("rb") as file:
+                is_samples = file.read(len(b'{"set": ')) in (b"", b'{"set": ')
+        if not is_samples:
+            raise InputError(f"{samples} exists, and is no file of samples. Choose another name for --samples.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _find_rivals(source: Source, parents: Sequence[PathLike]) -> list[Contender]:
+    return find_parents(source, parents) if seams_of(source.config) else []
+
+
+def _pool_losses(record: Record, data_sets: dict[int, DataSet]) -> Scores:
+    return Scores.of([loss for index in data_sets for loss in record.measurements[index].losses.values()])
+
+
+def _summarize_loss(scores: Scores) -> EvalResult:
     loss = scores.mean_loss()
-    tokens = int(scores.counts.sum())
-    result = EvalResult(
+    return EvalResult(
         loss=loss.mean,
         loss_interval=loss.interval,
         bits_per_byte=scores.bits_per_byte,
         perplexity=math.inf if loss.mean > MAX_EXPONENT else math.exp(loss.mean),
+        tokens=int(scores.counts.sum()),
+        documents=len(scores.counts),
     )
 
-    if hasattr(model, "seams"):
-        host_scores = score_model("Scoring the host", gates=0.0)
-        result["host_loss"] = host_scores.mean_loss().mean
-        result["seams"] = {}
-        for name in model.seams:
-            without_seam = host_scores
-            if len(model.seams) > 1:
-                without_seam = score_model(f"Scoring without {name}", gates={name: 0.0})
-            share = without_seam.excess_over(scores)
-            result["seams"][name] = SeamResult(
-                share=share.mean, share_interval=share.interval, capped=capped_tokens[name] / tokens
-            )
-        result["models"] = _host_and_fusion(source, model, host_scores, scores)
 
-    result["tokens"] = tokens
-    result["documents"] = len(scores.counts)
-    return result
+def _score_with_gates(runner: Runner, data_sets: Sequence[DataSet], label: str, gates: object) -> Scores:
+    return Scores.of([loss for data_set in data_sets for loss in data_set.losses(runner, label, gates=gates).values()])
 
 
-def _host_and_fusion(
-    source: Source, model: PreTrainedModel, host_scores: Scores | None = None, fusion_scores: Scores | None = None
-) -> list[ModelResult]:
-    host = ModelResult(role="host", name=model.config.host)
-    _add_figures(host, host_scores, model.host.num_parameters(), ms_per_token(model, gates=0.0))
-    fusion = ModelResult(role="fusion", name=source.credit)
-    _add_figures(fusion, fusion_scores, model.num_parameters(), ms_per_token(model))
-    return [host, fusion]
-
-
-def _add_figures(result: ModelResult, scores: Scores | None, parameters: int, milliseconds: float) -> None:
-    if scores is not None:
-        result["bits_per_byte"] = scores.bits_per_byte
-    result["parameters"] = parameters
-    result["ms_per_token"] = milliseconds
-
-
-def _evaluate_donors(
-    fusion: Source,
-    parents: Sequence[PathLike],
-    documents: Documents | None = None,
-    seq_len: int | None = None,
-    batch_size: int = 1,
-) -> list[ModelResult]:
-    """A result for each donor, whole and alone. A donor that serves several seams is run once."""
-    fingerprints = getattr(fusion.config, "fingerprints", {})
-    seen_donors = set()
-    results = []
-    for seam in fusion.config.seams:
-        donor_key = (seam.donor, seam.revision, fingerprints.get(seam.name))
-        if donor_key in seen_donors:
+def _score_closed(runner: Runner, data_sets: dict[int, DataSet], fusion: Record, rivals: Sequence[Record]) -> Scores:
+    """The fusion's loss with every gate closed. If its host is unchanged, that was measured already."""
+    has_media = any(data_set.documents.has_media for data_set in data_sets.values())  # processors are not compared
+    for rival in rivals:
+        if rival.contender.role != "host" or not rival.measurements or has_media:
             continue
-        seen_donors.add(donor_key)
-
-        result = ModelResult(role="donor", name=seam.donor or seam.name)
-        gc.collect()  # frees the model that was loaded before this one
-        try:
-            fusion_seq_len = row_length(seq_len, fusion.config)
-            donor = find_parent(fusion, seam.name, parents)
-            _measure_donor(result, donor, documents, fusion_seq_len, batch_size)
-        except InputError as error:
-            note(f"{result['name']} is not scored alone. {error}")
-            result["problem"] = "it could not be found, or could not read the data"
-        results.append(result)
-    return results
+        host_scores = _pool_losses(rival, data_sets)
+        has_same_tokens = host_scores.counts.equal(_pool_losses(fusion, data_sets).counts)
+        if has_same_tokens and equals_closed_fusion(rival.contender, runner.source):
+            return host_scores
+    return _score_with_gates(runner, list(data_sets.values()), "With the gates closed", gates=0.0)
 
 
-def _measure_donor(
-    result: ModelResult, donor: Source, documents: Documents | None, seq_len: int, batch_size: int
-) -> None:
-    """Add a donor's figures to `result`. It uses its own tokenizer and chat template, and only media that it takes."""
-    model = load_model(donor, widen=True)
-    scores = None
-    if documents is not None:
-        media_kinds = modalities(donor.config)
-        if media_kinds and documents.has_media:
-            maker = RowMaker(donor, None)  # the donor may need more tokens for a picture than the fusion does
-        else:
-            maker = RowMaker(donor, min(seq_len, context_length(donor.config) or seq_len))
-        windows = tokenize_windows(documents, maker, lambda document: document.with_only(media_kinds))
-        scores = score(model, maker, windows, f"Scoring {donor.credit}", batch_size)
-    _add_figures(result, scores, model.num_parameters(), ms_per_token(model))
+def _summarize_seams(
+    runner: Runner, data_sets: Sequence[DataSet], scores: Scores, closed: Scores, caps: CapCounter
+) -> dict[str, SeamResult]:
+    seams = {}
+    for name in runner.model.seams:
+        without_seam = closed
+        if len(runner.model.seams) > 1:
+            without_seam = _score_with_gates(runner, data_sets, f"Without {name}", gates={name: 0.0})
+        share = without_seam.excess_over(scores)
+        seams[name] = SeamResult(share=share.mean, share_interval=share.interval, capped=caps.fraction(name))
+    return seams

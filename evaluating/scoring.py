@@ -1,9 +1,11 @@
 """Measures a model's loss on rows of tokens, summed by document, for `eval` and for judging a training run."""
 
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from ..base_errors import InputError
 from ..base_loss import IGNORED
 from ..data.documents import Documents
 from ..data.forms import Document
-from ..data.rows import RowMaker, TokenRow
+from ..data.rows import Batch, RowMaker, TokenRow
 from ..utils.console import progress
 from ..utils.models import on_device_of
 from ..utils.statistics import Estimate, mean_and_interval
@@ -27,6 +29,15 @@ class RowWindow(NamedTuple):
 
     rows: list[TokenRow]
     share: float
+
+
+@dataclass
+class DocumentLoss:
+    """A model's summed loss on one document."""
+
+    nats: float = 0.0
+    tokens: int = 0
+    text_bytes: int = 0  # the size of those tokens as UTF-8 text
 
 
 @dataclass
@@ -42,6 +53,15 @@ class Scores:
     losses: Tensor
     counts: Tensor
     text_bytes: int
+
+    @classmethod
+    def of(cls, documents: Sequence[DocumentLoss]) -> "Scores":
+        """Gather the losses of some documents."""
+        return cls(
+            losses=torch.tensor([document.nats for document in documents], dtype=torch.float64),
+            counts=torch.tensor([document.tokens for document in documents], dtype=torch.float64),
+            text_bytes=sum(document.text_bytes for document in documents),
+        )
 
     def mean_loss(self) -> Estimate:
         """The loss in nats per token."""
@@ -68,7 +88,6 @@ def tokenize_windows(
         yield RowWindow(maker.rows(in_window, allow_none=True), documents.share(window))
 
 
-@torch.no_grad()
 def score(
     model: PreTrainedModel,
     maker: RowMaker,
@@ -78,12 +97,17 @@ def score(
     **model_options: Any,
 ) -> Scores:
     """Score every labelled token, under a progress bar called `label`."""
-    if hasattr(model, "fast_paths"):  # one of our models, which then scores every label without holding all logits
-        model_options["logits_to_keep"] = 1
-    losses: dict[int, float] = defaultdict(float)
-    counts: dict[int, int] = defaultdict(int)
-    text_bytes = 0
+    losses = sum_by_document(partial(mean_loss, model, **model_options), maker, windows, label, batch_size)
+    if not losses:
+        raise InputError("The data has no token to predict.")
+    return Scores.of(list(losses.values()))
 
+
+def sum_by_document(
+    loss_of: Callable[[Batch], float], maker: RowMaker, windows: Iterable[RowWindow], label: str, batch_size: int
+) -> dict[int, DocumentLoss]:
+    """Each document's loss, by its number. `loss_of` gives a batch's mean loss for each labelled token."""
+    losses: dict[int, DocumentLoss] = defaultdict(DocumentLoss)
     with progress(label, 1) as advance:
         for window in windows:
             for rows in _batches_within_documents(window.rows, batch_size):
@@ -91,21 +115,28 @@ def score(
                 batch["labels"] = _without_breaks_after_turns(batch["labels"], maker.tokenizer)
                 next_labels = batch["labels"][:, 1:]
                 targets = next_labels[next_labels != IGNORED]
-                mean_loss = model(**on_device_of(model, batch), use_cache=False, **model_options).loss.item()
 
-                document = rows[0]["document"]
-                losses[document] += mean_loss * len(targets)
-                counts[document] += len(targets)
-                text_bytes += len(maker.tokenizer.decode(targets, skip_special_tokens=True).encode())
+                loss = losses[rows[0]["document"]]
+                loss.nats += loss_of(batch) * len(targets)
+                loss.tokens += len(targets)
+                loss.text_bytes += len(maker.tokenizer.decode(targets, skip_special_tokens=True).encode())
                 advance(window.share * len(rows) / len(window.rows))
+    return dict(losses)
 
-    if not losses:
-        raise InputError("The data has no token to predict.")
-    return Scores(
-        losses=torch.tensor(list(losses.values()), dtype=torch.float64),
-        counts=torch.tensor(list(counts.values()), dtype=torch.float64),
-        text_bytes=text_bytes,
-    )
+
+@torch.no_grad()
+def mean_loss(model: PreTrainedModel, batch: Batch, **model_options: Any) -> float:
+    """The model's own loss on a batch, without logits that nothing needs."""
+    inputs = on_device_of(model, batch)
+    is_text = batch.keys() == {"input_ids", "labels"}
+    if hasattr(model, "fast_paths"):  # one of our models, which then scores every label without holding all logits
+        inputs["logits_to_keep"] = 1
+    elif is_text and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        # A stock model pairs the logits that it keeps with the labels that it is given, so both can skip the prompt.
+        first_logit = int((batch["labels"][:, 1:] != IGNORED).any(dim=0).int().argmax())
+        inputs["labels"] = inputs["labels"][:, first_logit:]
+        inputs["logits_to_keep"] = inputs["labels"].shape[1]
+    return model(**inputs, use_cache=False, **model_options).loss.item()
 
 
 def _batches_within_documents(rows: list[TokenRow], batch_size: int) -> Iterator[list[TokenRow]]:

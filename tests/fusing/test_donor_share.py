@@ -102,7 +102,9 @@ def test_a_cpu_without_bf16_scores_in_fp32(texts, tmp_path, monkeypatch):
     for dtype in (torch.bfloat16, torch.float32):
         for part in (model.to(dtype), tiny.tokenizer()):
             part.save_pretrained(tmp_path / str(dtype))
-    assert oblivion.eval(tmp_path / "torch.bfloat16", texts) == oblivion.eval(tmp_path / "torch.float32", texts)
+    narrow, wide = (oblivion.eval(tmp_path / name, texts) for name in ("torch.bfloat16", "torch.float32"))
+    narrow["sets"][0]["models"][0]["name"] = "torch.float32"
+    assert narrow == wide
 
 
 def test_a_budget_shortens_the_blocks(parents, expert, texts):

@@ -1,0 +1,168 @@
+"""Runs a model on batches of prompts for `eval`: the likelihood of given continuations, and greedy replies.
+
+No row is ever padded on the left. All rows of a batch stand at the same position, and a row whose prompt is longer
+than the others' is still being fed its prompt while they already reply. So there is no mask, the maths is that of each
+row alone in every architecture, and a prefix that rows share, such as a system message, is read only once.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ..base_private import has_recurrent_state
+from ..utils.models import input_device
+
+Tokens = tuple[int, ...]
+
+MAX_CACHED_TOKENS = 2**15  # in the cache of one batch
+MAX_SCORED_TOKENS = 2**9  # the positions for which one batch of continuations makes logits
+# How many tokens longer than the shortest prompt of its batch a prompt may be. Each is read once for every choice of a
+# question, or costs a batch of replies one more step.
+CONTINUATION_SPREAD = 4
+REPLY_SPREAD = 128
+
+
+class Continuation(NamedTuple):
+    """Tokens to score after a prompt. Neither is empty."""
+
+    prompt: Tokens
+    tokens: Tokens
+
+
+class Likelihood(NamedTuple):
+    """How likely a model finds a continuation."""
+
+    log_probability: float
+    is_greedy: bool  # whether greedy decoding would write exactly these tokens
+
+
+class ReplyRequest(NamedTuple):
+    """A prompt to reply to."""
+
+    prompt: Tokens
+    max_new_tokens: int
+    stop_texts: tuple[str, ...] = ()
+
+
+def batch_continuations(requests: Sequence[Continuation], batch_size: int) -> Iterator[list[Continuation]]:
+    """Batches whose prompts are of nearly one length. The choices of a question lie next to each other."""
+
+    def fits(batch: list[Continuation]) -> bool:
+        shortest_prompt = len(batch[0].prompt)
+        longest_row = max(len(request.prompt) + len(request.tokens) for request in batch)
+        return (
+            len(batch) <= batch_size
+            and len(batch[-1].prompt) - shortest_prompt <= CONTINUATION_SPREAD
+            and len(batch) * (longest_row - shortest_prompt) <= MAX_SCORED_TOKENS
+            and len(batch) * longest_row <= MAX_CACHED_TOKENS
+        )
+
+    batch: list[Continuation] = []
+    for request in sorted(requests, key=lambda request: (len(request.prompt), request.prompt)):
+        if batch and not fits([*batch, request]):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch
+
+
+def batch_replies(requests: Sequence[ReplyRequest], batch_size: int) -> Iterator[list[ReplyRequest]]:
+    """Batches whose prompts are of similar lengths."""
+    batch: list[ReplyRequest] = []
+    for request in sorted(requests, key=lambda request: len(request.prompt)):
+        cached_tokens = (len(batch) + 1) * (len(request.prompt) + request.max_new_tokens)
+        is_full = len(batch) == batch_size or cached_tokens > MAX_CACHED_TOKENS
+        if batch and (is_full or len(request.prompt) - len(batch[0].prompt) > REPLY_SPREAD):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch
+
+
+class Decoder:
+    """Runs one model, a batch at a time."""
+
+    @torch.no_grad()
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        ordinary_id = model.config.get_text_config().vocab_size // 2
+        # Some recurrent layers continue from their cached state only one token at a time.
+        self.is_recurrent = has_recurrent_state(self._run([(ordinary_id,)], cache=None).cache)
+
+    @torch.no_grad()
+    def likelihoods(self, batch: Sequence[Continuation]) -> list[Likelihood]:
+        """The likelihood of each continuation. Those of one prompt share its cache."""
+        inputs = [(request.prompt + request.tokens)[:-1] for request in batch]  # nothing follows a last token
+        rows = list(dict.fromkeys(inputs))  # choices of one token all have the same input
+        start = min(len(request.prompt) for request in batch) - 1  # the first position whose logits are needed
+        end = max(len(row) for row in rows)
+        cached = 0 if self.is_recurrent else start
+
+        cache = self._read([row[:cached] for row in rows])
+        padded = [row[cached:] + row[-1:] * (end - len(row)) for row in rows]  # no token attends to later ones
+        logits = self._run(padded, cache, logits_to_keep=end - start).logits[:, start - end :]
+
+        results = []
+        for request, row in zip(batch, inputs, strict=True):
+            first = len(request.prompt) - 1 - start
+            log_probabilities = logits[rows.index(row), first : first + len(request.tokens)].float().log_softmax(-1)
+            targets = torch.tensor(request.tokens, device=logits.device)
+            total = log_probabilities.gather(-1, targets[:, None]).sum().item()
+            results.append(Likelihood(total, torch.equal(log_probabilities.argmax(-1), targets)))
+        return results
+
+    @torch.no_grad()
+    def replies(
+        self, batch: Sequence[ReplyRequest], is_finished: Callable[[ReplyRequest, list[int]], bool]
+    ) -> list[list[int]]:
+        """The greedy reply to each prompt. A row leaves the batch as soon as its reply `is_finished`."""
+        position = min(len(request.prompt) for request in batch) - 1  # of the token that the next step reads
+        cache = self._read([request.prompt[:position] for request in batch])
+        sequences = [list(request.prompt) for request in batch]
+        running = list(range(len(batch)))
+
+        while running:
+            output = self._run([(sequences[row][position],) for row in running], cache)
+            cache = output.cache
+            position += 1
+            kept = []  # places in the batch, not numbers of rows
+            for place, token in enumerate(output.logits[:, -1].argmax(-1).tolist()):
+                request = batch[running[place]]
+                sequence = sequences[running[place]]
+                is_replying = position >= len(request.prompt)
+                if is_replying:
+                    sequence.append(token)
+                if not is_replying or not is_finished(request, sequence[len(request.prompt) :]):
+                    kept.append(place)
+            if 0 < len(kept) < len(running):
+                cache.reorder_cache(self._tensor(kept))
+            running = [running[place] for place in kept]
+        return [sequence[len(request.prompt) :] for request, sequence in zip(batch, sequences, strict=True)]
+
+    def _read(self, rows: list[Tokens]) -> Cache | None:
+        """The cache of rows that have one length, or None if they are empty. What they share is read only once."""
+        distinct_rows = list(dict.fromkeys(rows))
+        shared = 0 if self.is_recurrent else len(os.path.commonprefix(distinct_rows))  # noqa: RUF071
+
+        cache = None
+        if shared:
+            cache = self._run([rows[0][:shared]], cache).cache
+            cache.reorder_cache(self._tensor([0] * len(distinct_rows)))
+        if shared < len(rows[0]):
+            cache = self._run([row[shared:] for row in distinct_rows], cache).cache
+        if cache is not None and len(distinct_rows) < len(rows):
+            cache.reorder_cache(self._tensor([distinct_rows.index(row) for row in rows]))
+        return cache
+
+    def _run(self, rows: list[Tokens], cache: Cache | None, logits_to_keep: int = 1) -> ModelOutput:
+        return self.model(input_ids=self._tensor(rows), cache=cache, use_cache=True, logits_to_keep=logits_to_keep)
+
+    def _tensor(self, values: list[int] | list[Tokens]) -> Tensor:
+        return torch.tensor(values, device=input_device(self.model))
