@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from .base_errors import InputError
     from .checkpoints.adopt import adopt
     from .checkpoints.loading import register
-    from .checkpoints.upgrade import upgrade
     from .configuration_attached import AttachedConfig
     from .configuration_muse_spark import MuseSparkOmniConfig
     from .configuration_oblivion import OblivionConfig, SeamConfig
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from .fusing.extract import extract
     from .fusing.fuse import fuse
     from .fusing.scan import scan
+    from .fusing.upgrade import upgrade
     from .inspecting.inspection import inspect
     from .modeling_attached import AttachedForCausalLM
     from .modeling_muse_spark import MuseSparkForCausalLM
@@ -81,7 +81,7 @@ _MODULES = {
     "scan": "fusing.scan",
     "serve": "serving.serve",
     "train": "training.train",
-    "upgrade": "checkpoints.upgrade",
+    "upgrade": "fusing.upgrade",
 }
 __all__ = list(_MODULES)
 

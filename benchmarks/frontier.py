@@ -64,7 +64,9 @@ def main(folder):
     (folder / "frontier").mkdir(exist_ok=True)
     small, large = (scanned(folder, millions) for millions in (25, 50))
     last = SEAM | {"first_layer": SEAM["last_layer"] - large["last_layer"] + large["first_layer"]}
-    models = dict(fitted(folder, x) for x in (small, large, last, {"name": "smol", "donor": SEAM["donor"]}))
+    models = dict(
+        fitted(folder, x) for x in (small, large, last, {"name": "smol", "donor": SEAM["donor"], "reads": "tokens"})
+    )
     models["donor alone"], held_out = SEAM["donor"], {"held_out": texts("code", None)[1]}
     for name, model in models.items():
         if not (file := folder / "frontier" / f"{name}.json").exists():

@@ -34,7 +34,9 @@ TWO_TOKENIZERS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 def fitted(out, host, donor, data):
     if not out.exists():
         started = time.monotonic()
-        oblivion.fuse({"host": host, "seams": [{"name": "smol", "donor": donor}]}, out, calibrate=data)
+        oblivion.fuse(
+            {"host": host, "seams": [{"name": "smol", "donor": donor, "reads": "tokens"}]}, out, calibrate=data
+        )
         report(f"fitting {out.name}", seconds=round(time.monotonic() - started))
     return out
 

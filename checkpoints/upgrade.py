@@ -1,4 +1,4 @@
-"""`oblivion upgrade`: replaces the code that a saved model carries with the installed version's. `card` does so too.
+"""Replaces the code that a saved model carries with the installed version's, for `oblivion upgrade` and `card`.
 
 Several files must change together, and the command may be killed at any moment. So all the changes are first staged in
 a hidden folder, which appears whole, and are then moved into place. Until it appears, the model is untouched. Once it
@@ -44,17 +44,6 @@ PROBE_TOKENS = 48
 # How far the old and the new code's logits may differ, relative to the spread of the logits.
 FLOAT32_TOLERANCE = 1e-3
 HALF_PRECISION_TOLERANCE = 0.05  # kernels alone differ by some 3%
-
-
-def upgrade(model: PathLike) -> Path:
-    """Replace the code in the folder `model` with today's, if both give the same logits. The weights stay as they are.
-
-    This runs the folder's own code, which is then kept in `code.previous`. If it is interrupted, call it again.
-    """
-    folder = model_folder(model)
-    if not bring_up_to_date(folder):
-        note(f"{folder} has today's code already.")
-    return folder
 
 
 def bring_up_to_date(folder: Path) -> bool:

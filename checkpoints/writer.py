@@ -110,7 +110,12 @@ def overwrite_tensors(draft: Source, tensors: dict[str, Tensor]) -> None:
         filename = draft.shard_of[name]
         with draft.open(filename) as shard:
             stored_dtype = shard.get_tensor(name).dtype
-        raw_bytes = tensor.to(stored_dtype).contiguous().view(torch.uint8)  # NumPy has no bf16
-        with draft.require(filename).open("r+b") as file:
-            file.seek(tensor_byte_ranges(file)[name].start)
-            file.write(raw_bytes.numpy().tobytes())
+        overwrite_in_file(draft.require(filename), name, tensor.to(stored_dtype))
+
+
+def overwrite_in_file(path: Path, name: str, tensor: Tensor) -> None:
+    """Write `tensor` over the one of this name, shape and dtype in a safetensors file."""
+    raw_bytes = tensor.contiguous().view(torch.uint8)  # NumPy has no bf16
+    with path.open("r+b") as file:
+        file.seek(tensor_byte_ranges(file)[name].start)
+        file.write(raw_bytes.numpy().tobytes())

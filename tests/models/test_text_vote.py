@@ -11,6 +11,7 @@ import torch
 import transformers as tf
 import trl
 import yaml
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import oblivion
@@ -363,3 +364,24 @@ def test_a_donor_is_fed_its_own_newline_and_not_the_byte_fallback():
     seam = SeamConfig(name="v", donor_config=tiny.llama(), known_tokens=tiny.VOCAB)
     pieces = build_token_tables(seam, vocabulary(host), vocabulary(donor))["tokens.pieces"]
     assert pieces[host("\n").input_ids[0], 0] == donor.convert_tokens_to_ids("\n")
+
+
+def test_upgrade_mends_stored_tables_and_leaves_a_linked_copy_alone(pair, tmp_path):
+    host = shutil.copytree(pair / "host", tmp_path / "host")
+    tokenizer = host_tokenizer()
+    tokenizer.add_tokens([AddedToken("<tool_call>", special=False)])
+    tokenizer.save_pretrained(host)
+    recipe = {"host": host, "seams": [{"name": "v", "donor": pair / "donor", "reads": "tokens"}]}
+    weights = oblivion.fuse(recipe, tmp_path / "fused") / "model.safetensors"
+    right, faulty = load_file(weights), {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    faulty["seams.v.vote.host_keeps"][len(tokenizer) - 1] = 0  # as an earlier release left it
+    faulty["seams.v.tokens.pieces"][tokenizer("\n").input_ids[0], 0] = 77
+    weights.unlink()
+    save_file(faulty, weights, {"format": "pt"})
+    (tmp_path / "linked.safetensors").hardlink_to(weights)
+    for _ in range(2):
+        oblivion.upgrade(weights.parent)
+    tiny.close(load_file(weights), right, 0)
+    tiny.close(load_file(tmp_path / "linked.safetensors"), faulty, 0)
+    (backup,) = weights.parent.glob("tables.previous*/*")
+    assert set(load_file(backup)) == {"seams.v.vote.host_keeps", "seams.v.tokens.pieces"}
