@@ -27,8 +27,9 @@ from ..base_errors import InputError
 from ..checkpoints.code import HANDLER, export_code
 from ..checkpoints.source import Source
 from ..checkpoints.upgrade import backup_path, bring_up_to_date, model_folder
-from ..data.documents import Documents
-from ..evaluating.evaluation import compare, evaluate
+from ..evaluating.evaluation import compare
+from ..evaluating.evaluation import eval as evaluate
+from ..evaluating.results import EvalResult
 from ..fusing.extract import RECIPE_FILE
 from ..fusing.fuse import fuse
 from ..inspecting.inspection import inspect
@@ -37,7 +38,7 @@ from ..serving.terminal import load_generator
 from ..utils.console import note, progress
 from ..utils.files import PathLike, write_text
 from ..utils.models import modalities, seams_of
-from .card_text import NAME_LINE, PICTURE, CardFacts, Example, Parent, Results, card_metadata, card_text
+from .card_text import NAME_LINE, PICTURE, CardFacts, Example, Parent, card_metadata, card_text
 from .picture import draw_stack
 
 README = "README.md"
@@ -73,19 +74,18 @@ def card(
 
     Args:
         model: A folder. One from `oblivion extract` is rebuilt in a temporary folder, and gets no endpoint.
-        data: Held-out data on which to measure the card's results.
+        data: Held-out data on which to measure the card's results, as `eval` does.
         prompts: For the widget's examples. A model with a chat template gets each as a user's message.
         repo_id: The name that the snippet loads, by default the folder's. `publish` sets it by itself.
         license: The Hub's id for the licence. By default the parents', if they all have the same.
         max_new_tokens: The length of the examples' outputs.
         column: The data's column to read, if it has none of the usual forms.
-        parents: The folders of donors that have moved since they were fused.
+        parents: The folders of parents that have moved since they were fused.
         device: Where the model runs. By default, the GPUs if there are any.
         dtype: The dtype in which the model runs.
     """
     if column is not None and data is None:
         raise InputError("--column names a column of the data for --data, and there is none.")
-    documents = None if data is None else Documents(data, column, held_out=True)
     extracted = is_extracted(model)
     folder = Path(model).expanduser() if extracted else model_folder(model)
     if not extracted:
@@ -93,7 +93,7 @@ def card(
 
     with runnable(folder) as runnable_folder:
         source = Source(runnable_folder, device=device, dtype=dtype)
-        results = _measure(source, documents, _public_data_name(data), parents)
+        results = _measure(source, data, column, parents)
         facts = CardFacts(
             name=repo_id or folder.resolve().name,
             config=source.config,
@@ -155,27 +155,13 @@ def requirements(config: PreTrainedConfig) -> list[str]:
     return packages
 
 
-def _measure(source: Source, documents: Documents | None, data_name: str, parents: Sequence[PathLike]) -> Results:
-    """Evaluate the model if there is data. A fusion is compared with its parents even if there is none."""
-    results = Results(data_name)
-    if documents is not None:
-        results.scores = evaluate(source, documents, parents)
+def _measure(source: Source, data: object, column: str | None, parents: Sequence[PathLike]) -> EvalResult:
+    """The result of `eval` if there is data. Without, a fusion is still compared with its parents in size and speed."""
+    if data is not None:
+        return evaluate(source.name, data, column=column, parents=parents, device=source.device, dtype=source.dtype)
     if seams_of(source.config):
-        results.models = results.scores["models"] if results.scores else compare(source, parents)
-    return results
-
-
-def _public_data_name(data: object) -> str:
-    """What the card calls the data. Local files lose their paths, which are not for the public."""
-    entries = data if isinstance(data, list | tuple) else [data]
-    names = []
-    for entry in entries:
-        if not isinstance(entry, str | os.PathLike):
-            continue
-        without_split = str(entry).rpartition("@")[0] or entry  # as in `folder@test`
-        is_local = Path(without_split).expanduser().exists() or Path(entry).expanduser().exists()
-        names.append(Path(entry).resolve().name if is_local else str(entry))
-    return ", ".join(names) or "unnamed data"
+        return EvalResult(models=compare(source, parents))
+    return EvalResult()
 
 
 def _write_examples(source: Source, prompts: Sequence[str], max_new_tokens: int) -> list[Example]:

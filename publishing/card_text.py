@@ -7,14 +7,14 @@ A fusion is a host model joined by donor models, each through a seam. Host and d
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedConfig
 
-from ..evaluating.results import ModelResult, comparison, describe
+from ..evaluating.results import comparison, describe, set_table
 from ..fusing.recipe import recipe_of
 from ..inspecting.inspection import Inspection
 from ..utils.models import modalities, seams_of
@@ -50,15 +50,6 @@ class Example:
     is_chat: bool  # whether the prompt was sent as a user's message, and not as a text to continue
 
 
-@dataclass
-class Results:
-    """What was measured for the card."""
-
-    data_name: str
-    scores: Mapping[str, Any] = field(default_factory=dict)  # the result of `oblivion eval`, if there was data
-    models: list[ModelResult] = field(default_factory=list)  # the figures of a fusion and of each parent
-
-
 @dataclass(frozen=True)
 class CardFacts:
     """All that a card says about a model."""
@@ -68,7 +59,7 @@ class CardFacts:
     examples: list[Example]
     parents: list[Parent]
     inspection: Inspection
-    results: Results
+    results: Mapping[str, Any]  # that of `oblivion eval`. Without data, at most its `models`
     is_extracted: bool  # whether the folder holds only a recipe and trained tensors, from `oblivion extract`
 
 
@@ -92,9 +83,9 @@ def card_metadata(facts: CardFacts, license: str | None) -> ModelCardData:
     hub_parents = list(dict.fromkeys(parent.name for parent in facts.parents if parent.revision))
     license_fields: dict[str, Any] = {"license": license} if license else _shared_license(facts.parents)
     eval_results = None
-    if facts.results.scores:
+    if "sets" in facts.results:
         eval_results = [
-            EvalResult("text-generation", "custom", facts.results.data_name, metric, facts.results.scores[metric])
+            EvalResult("text-generation", "custom", _data_name(facts.results), metric, facts.results[metric])
             for metric in HUB_METRICS
         ]
     metadata = ModelCardData(
@@ -112,6 +103,11 @@ def card_metadata(facts: CardFacts, license: str | None) -> ModelCardData:
     elif len(hub_parents) > 1:
         metadata["base_model_relation"] = "merge"
     return metadata
+
+
+def _data_name(results: Mapping[str, Any]) -> str:
+    """What the card calls all of the data together. A set's name holds no local path."""
+    return ", ".join(eval_set["name"] for eval_set in results["sets"])
 
 
 def _shared_license(parents: list[Parent]) -> dict[str, str]:
@@ -191,20 +187,27 @@ def _examples_section(examples: list[Example]) -> list[str]:
 def _results_section(facts: CardFacts) -> list[str]:
     results = facts.results
     paragraphs = ["## Results"]
-    if results.models:
-        header, *rows = comparison(results.models)
+    if "verdict" in results:  # it names the user's models and files
+        paragraphs.append(_code_block(describe({"verdict": results["verdict"]})))
+    if "sets" in results:
+        header, *rows = set_table(results["sets"])
+        cells = [(_code(data) if data else "", _code(model), *figures) for data, model, *figures in rows]
+        paragraphs.append(_table(header, cells))
+    if "models" in results:
+        header, *rows = comparison(results["models"])
         paragraphs += [
             _table(header, [(role, _code(name), *figures) for role, name, *figures in rows]),
-            "Each donor is alone, with its own tokenizer. Times are for one row, where this card was written.",
+            "Each parent is alone, with its own tokenizer. Times are for one row, where this card was written.",
         ]
-    if not results.scores:
+    if "loss" not in results:
         return [*paragraphs, "No loss was measured."]
 
-    caption = f"`oblivion eval` on {_code(results.data_name)}, in nats per token."
+    caption = f"`oblivion eval` on {_code(_data_name(results))}, in nats per token."
     if seams_of(facts.config):
-        caption += " A share is how much the loss rises with that gate closed."
-    scores = {key: value for key, value in results.scores.items() if key != "models"}  # those have their table
-    return [*paragraphs, caption, _code_block(describe(scores))]
+        caption += " `host_loss` is this model's loss with every gate closed."
+        caption += " A share is how much the loss rises with that gate alone closed."
+    losses = {key: value for key, value in results.items() if key not in ("verdict", "sets", "models")}
+    return [*paragraphs, caption, _code_block(describe(losses))]
 
 
 def _parents_section(parents: list[Parent]) -> list[str]:
@@ -214,7 +217,7 @@ def _parents_section(parents: list[Parent]) -> list[str]:
         license = ", ".join(_code(str(value)) for value in parent.license.values())
         rows.append((_code(parent.role), _code(parent.name), revision, license or "not stated"))
     table = _table(["Part", "Model", "Revision", "Licence"], rows)
-    return ["## Parents", "The model holds their weights, so their licences apply to it.", table]
+    return ["## Parents", "The model was made from their weights, so their licences apply to it.", table]
 
 
 def _recipe_section(config: PreTrainedConfig) -> list[str]:

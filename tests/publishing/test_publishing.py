@@ -16,9 +16,11 @@ import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from processes import ROOT, handler_in, run
+from safetensors.torch import load_file, save_file
 
 import oblivion
 from oblivion import InputError
+from oblivion.evaluating.results import set_table
 from oblivion.serving.requests import Responder
 
 
@@ -50,6 +52,28 @@ def test_a_card_holds_the_models_own_outputs_and_results_and_its_snippet_runs(fo
     monkeypatch.chdir(folder.parent)
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
     assert "What is a prime number?" in capsys.readouterr().out
+
+
+def test_a_card_has_evals_verdict_and_table_with_the_original_hosts_score(fused, parents, corpus, tmp_path):
+    folder = shutil.copytree(fused, tmp_path / "trained")
+    weights = load_file(folder / "model.safetensors")
+    trained = {name: tensor * (3 if ".ln_f." in name else 1) for name, tensor in weights.items()}  # as --full would
+    save_file(trained, folder / "model.safetensors")
+    data = [corpus, tmp_path / "<b>|[a](b).txt"]
+    data[1].write_text("a quite different text\n" * 3)
+
+    text = ModelCard.load(oblivion.card(folder, data=data, max_new_tokens=1)).text
+    page = MarkdownIt().enable("table").render(text)
+    first_table = ElementTree.fromstring(re.search("<table>.*?</table>", page, re.S)[0])
+    rows = [tuple("".join(cell.itertext()) for cell in row) for row in first_table.iter("tr")]
+    result = oblivion.eval(folder, data)
+    assert rows == set_table(result["sets"])
+    assert result["verdict"].split(":")[0] in " ".join(text.split())
+    assert not re.search("<b>|<a ", page) and str(tmp_path) not in text
+
+    stated = re.search(r"\| host \| `gpt2` \| ([\d.]+)", text)[1]
+    assert float(stated) == pytest.approx(oblivion.eval(parents / "gpt2", data)["bits_per_byte"], abs=1e-4)
+    assert abs(float(stated) - oblivion.eval(folder, data, gates=0.0)["bits_per_byte"]) > 0.1
 
 
 def test_what_a_user_typed_stays_text_in_a_card(folder):
