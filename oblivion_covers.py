@@ -17,6 +17,7 @@ import threading
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,9 +33,10 @@ from .oblivion_transcript import ChatMarkup, HostFormat, OpenText, Symbols, byte
 
 LOOK_BACK = 3  # a cover's last token starts at most this many donor tokens before the end of the text
 # A long text is tokenised in chunks, so that only the last one changes from token to token. A chunk ends between two
-# words, or after a single line break, where no usual tokenizer has a token that spans the gap.
+# words, after a single line break, or before a Chinese full stop, where no usual tokenizer has a token across.
 CHUNK_BYTES = 256
-CHUNK_END = re.compile(rb"(?<=[A-Za-z])(?= [A-Za-z])|(?<=\S\n)(?=[A-Za-z\x80-\xff])")
+LETTER = rb"[A-Za-z\x80-\xff]"  # or any byte of a character that is not ASCII
+CHUNK_END = re.compile(rb"(?<=%b)(?= %b)|(?<=\S\n)(?=%b)|(?<=[\xe4-\xe9]..)(?=\xe3\x80\x82)" % (LETTER, LETTER, LETTER))
 AFTER_SPACE = -1  # as an offset into a donor token: the token with a space before it
 
 TokenIds = tuple[int, ...]
@@ -267,25 +269,43 @@ class Translator:
                 text, broken, data = data.decode(), b"", b""
             except UnicodeDecodeError as error:
                 text, broken, data = data[: error.start].decode(), data[error.start : error.end], data[error.end :]
-            token_ids += self.text_tokenizer.encode(text, add_special_tokens=False).ids
+            token_ids += self._within_vocabulary(self.text_tokenizer.encode(text, add_special_tokens=False).ids)
             token_ids += spell_greedily(broken, self.id_of_spelling)
         return tuple(token_ids)
+
+    def _within_vocabulary(self, token_ids: list[int]) -> list[int]:
+        """The tokens, with any added token that the donor has no embedding for spelt out."""
+        if max(token_ids, default=0) < len(self.spellings):
+            return token_ids
+        known = []
+        for token_id in token_ids:
+            if token_id < len(self.spellings):
+                known.append(token_id)
+            else:
+                known += spell_greedily(self.text_tokenizer.id_to_token(token_id).encode(), self.id_of_spelling)
+        return known
 
     def _encode_prompt(self, history: Symbols) -> TokenIds:
         """The donor's prompt for its reply to the conversation in `history`."""
         conversation = self.host_format.conversation(history)
-        if conversation.tools and not self.tables.donor_takes_tools:
-            # It gets the host's own words about the tools, or it would never expect a call.
+        forms = [conversation]
+        if conversation.tools:
+            # A donor whose template cannot show these tools gets the host's words about them, so that it expects calls.
             turns = [message for message in conversation.messages if message["role"] != "system"]
-            conversation = Conversation([{"role": "system", "content": self.host_format.system_text(history)}, *turns])
+            described = Conversation([{"role": "system", "content": self.host_format.system_text(history)}, *turns])
+            forms = [conversation, described] if self.tables.donor_takes_tools else [described]
+
+        with self.prompt_lock:
+            for form in forms:
+                with suppress(InputError):
+                    return self._render(form)
+            return self._render(_system_as_user(forms[-1]))  # some templates take no system turn
+
+    def _render(self, conversation: Conversation) -> TokenIds:
         # The reply is the host's to shape, so the donor must not count on reasoning first.
         conversation = conversation.with_options(add_generation_prompt=True, enable_thinking=False)
-        with self.prompt_lock:
-            try:
-                prompt = render_conversation(self.prompt_tokenizer, conversation)
-            except InputError:  # some templates take no system turn
-                prompt = render_conversation(self.prompt_tokenizer, _system_as_user(conversation))
-            return tuple(encode(self.prompt_tokenizer, prompt).ids)
+        prompt = render_conversation(self.prompt_tokenizer, conversation)
+        return tuple(self._within_vocabulary(encode(self.prompt_tokenizer, prompt).ids))
 
 
 def _system_as_user(conversation: Conversation) -> Conversation:

@@ -170,12 +170,13 @@ class TextReader(nn.Module):
         Returns:
             The donor's final hidden state at the end of the text so far, [rows, tokens, width], and its covers.
         """
-        # What is cached has no gradient, and Transformers drops a cache when it recomputes layers in training.
-        is_inference = not torch.is_grad_enabled() and not block.training
-        if cache is None or not is_inference:
+        # What is cached has no gradient, and Transformers drops a cache from layers that it recomputes in training.
+        is_learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in block.parameters())
+        if is_learning or (block.training and block.is_activation_checkpointing):
             cache = None
             tree = TokenTree()
         else:
+            cache = cache or TreeCache()  # even for one call it bounds the mask, and spares a recurrent donor much work
             cache.prune()
             tree = cache.tree
 

@@ -17,6 +17,7 @@ from .base_conversation import Conversation, Message, Tool
 
 Symbols = str
 FIRST_SPECIAL_SYMBOL = 256  # a special token is the character with this number plus its id
+NO_OPENING = re.compile("")
 SPECIAL_SYMBOL = re.compile("[^\x00-\xff]")
 
 
@@ -57,6 +58,7 @@ class ChatMarkup:
         openings: Regular expressions for all that comes before the first user message. The first that matches counts.
             One may have the groups `system` and `tools`, and `preamble` around both. One without `system` stands for
             the template's default system message, which is not handed on.
+        system_header: What comes before the text of a system message, or nothing if the template has no such turn.
         to_assistant: What ends a user message and begins a reply.
         to_user: What ends a reply and begins a user message.
         scaffolds: What the template itself may put at the start of a reply, such as an empty block of reasoning.
@@ -65,6 +67,7 @@ class ChatMarkup:
     """
 
     openings: list[str]
+    system_header: Symbols
     to_assistant: Symbols
     to_user: Symbols
     scaffolds: list[Symbols]
@@ -142,12 +145,17 @@ class HostFormat:
             match = pattern.match(symbols)
             if match:
                 return match
+        # A conversation may have lost its start, or follow a soft prompt. All before a reply is then the user's.
+        if self.markup.to_assistant in symbols:
+            return NO_OPENING.match(symbols)
         return None
 
     def _open_document(self, symbols: Symbols) -> OpenText | None:
         last_bound = max((symbols.rfind(bound) for bound in self.document_bounds), default=-1)
         document = symbols[last_bound + 1 :]
-        if SPECIAL_SYMBOL.search(document):  # such as the system turn of a conversation that has not got further
+        header = self.markup.system_header
+        is_system_turn = bool(header.strip(self.document_bounds)) and symbols.startswith(header)
+        if is_system_turn or SPECIAL_SYMBOL.search(document):
             return None
         return OpenText(None, bytes_of(document), self.space_before_document)
 

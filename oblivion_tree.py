@@ -28,6 +28,8 @@ REMEMBERED_CALLS = 64  # a node that none of the last calls needed may be droppe
 MIN_NODES_TO_PRUNE = 8192
 SNAPSHOT_EVERY = 8  # tokens
 SPARE_SNAPSHOTS = 8
+# Their selective scan starts from the cached state only when it is given a single token.
+SINGLE_STEP_FAMILIES = ("jamba", "mamba", "falcon_mamba", "zamba")
 
 
 class TokenTree:
@@ -91,6 +93,8 @@ class NodeStore:
             if self.buffer is not None:
                 larger[: len(self.buffer)] = self.buffer
             self.buffer = larger
+        if self.buffer.is_inference() and not torch.is_inference_mode_enabled():
+            self.buffer = self.buffer.clone()  # PyTorch lets such a tensor change only in that mode
         self.buffer[nodes.to(values.device)] = values
 
     def read(self, nodes: Tensor) -> Tensor:
@@ -162,10 +166,14 @@ def final_states(block: PreTrainedModel, tree: TokenTree, rows: list[list[int]])
 def final_states_by_path(block: PreTrainedModel, tree: TokenTree, nodes: list[int]) -> Tensor:
     """The plain twin of all else here: each path that ends the tree is read as an ordinary sequence."""
     states: dict[int, Tensor] = {}
+    missing = set(nodes)
     for node in sorted(nodes, reverse=True):
-        if node not in states:
+        if node in missing:
             path = tree.with_ancestors([node])
-            states.update(zip(path, _run_path(block, tree, path, cache=None).unbind(), strict=True))
+            places = [place for place, ancestor in enumerate(path) if ancestor in missing]
+            for place, state in zip(places, _run_path(block, tree, path, cache=None)[places].unbind(), strict=True):
+                states[path[place]] = state
+            missing.difference_update(path)
     return torch.stack([states[node] for node in nodes])
 
 
@@ -347,8 +355,8 @@ def _compute_from_snapshots(block: PreTrainedModel, cache: TreeCache, max_snapsh
 
 def _run_path(block: PreTrainedModel, tree: TokenTree, nodes: list[int], cache: Cache | None) -> Tensor:
     """[nodes, width], for nodes that each follow the one before. `cache` holds all that comes before them."""
-    continues_jamba = block.config.model_type == "jamba" and tree.positions[nodes[0]] > 0
-    if continues_jamba and len(nodes) > 1:  # its scan starts from the cached state only for a single token
+    continues_scan = block.config.model_type in SINGLE_STEP_FAMILIES and tree.positions[nodes[0]] > 0
+    if continues_scan and len(nodes) > 1:
         return torch.cat([_run_path(block, tree, [node], cache) for node in nodes])
     ids = torch.tensor([[tree.tokens[node] for node in nodes]], device=_input_device(block))
     embeddings = block.get_input_embeddings()(ids)

@@ -86,7 +86,7 @@ def main(folder):
     for name, make in {
         "host": lambda: HOST,
         "donor": lambda: donor,
-        "vote": lambda: fused("vote", {}, calibrate=data),
+        "vote": lambda: fused("vote", {"reads": "tokens"}, calibrate=data),
         "LoRA": lambda: trained("lora", HOST, data, lora=True, epochs=10, learning_rate=2e-3),
         "full fine-tune": lambda: trained("full", HOST, data, epochs=10, learning_rate=2e-4),
         "seam": lambda: trained("seam", fused("fused", SEAM), data, epochs=10),

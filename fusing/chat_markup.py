@@ -66,6 +66,7 @@ class TemplateProbe:
         scaffolds = {variant.removeprefix(to_assistant).removesuffix(" ") for variant in variants} - {""}
         return ChatMarkup(
             openings=self._openings(bos),
+            system_header=self._system_header(),
             to_assistant=to_assistant,
             to_user=to_user.rstrip(" "),
             scaffolds=sorted(scaffolds, key=lambda scaffold: (-len(scaffold), scaffold)),
@@ -96,6 +97,10 @@ class TemplateProbe:
         except InputError:
             return None
         return rendered.partition(FIRST_QUESTION)[0].rstrip(" ")
+
+    def _system_header(self) -> Symbols:
+        header, found, _ = (self._opening([SYSTEM_MESSAGE, TURNS[0]], None) or "").partition(SYSTEM)
+        return header.partition(DATE)[0] if found else ""
 
     def _openings(self, bos: Symbols) -> list[str]:
         """The patterns of `ChatMarkup.openings`, the most specific first."""

@@ -33,7 +33,7 @@ from .plan import Plan, plan_fusion
 from .projectors import rebuild_attached
 from .reading import vocabulary_tables
 from .recipe import Recipe, read_recipe
-from .selfcheck import self_check
+from .selfcheck import check_reads_text, self_check
 from .vote_fit import fit_votes
 
 RANDOMLY_INITIALISED = ("input_stitch.weight", "hidden_stitch.weight")  # a seam's other tensors start at zero
@@ -128,6 +128,8 @@ def _vocabulary_tables(plan: Plan, recipe: Recipe) -> TensorsBySeam:
                 continue
         is_open_choice = entry.reads is None and not entry.weights
         tables[seam.name] = vocabulary_tables(seam, plan.host, plan.donors[seam.name], is_open_choice)
+        if seam.reads_text:
+            check_reads_text(plan.donors[seam.name].name, plan.donors[seam.name].config, seam)
     return tables
 
 

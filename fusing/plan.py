@@ -56,8 +56,7 @@ def _open_parent(parent: ModelLike | Source, revision: str | None, device: str |
     source = parent if isinstance(parent, Source) else Source(parent, revision, device=device)
     if source.config.model_type == OblivionConfig.model_type:
         raise InputError(f"{source.name} is itself a fusion. List all the seams in one recipe instead.")
-    if source.fields.get("quantization_config"):
-        raise InputError(f"{source.name} is quantised. Fuse its full-precision checkpoint instead.")
+    source = source.widened()
     with as_input_error(source.name):
         language_model_class(source.config)  # raises unless it is a decoder-only language model
     return source

@@ -37,12 +37,13 @@ def extract_projectors(source: Source, parent_folders: Sequence[PathLike], folde
     text_model = parents["text"]
     encoders = {role: parent for role, parent in parents.items() if role != "text"}
     image_tokens = source.config.image_tokens if "vision" in encoders else None
+    vision_layers = source.config.vision_layers
 
     # Attach the encoders again, to see that all but the projectors is as `attach` left it.
     reader = Reader(source)
     checksum = Checksum()
     projectors = {}
-    for name, original in Attachment(text_model, Encoders(encoders, image_tokens)).tensors():
+    for name, original in Attachment(text_model, Encoders(encoders, image_tokens, vision_layers)).tensors():
         [(_, stored)] = reader.read([name])
         if name.startswith(PROJECTOR_PREFIX):
             projectors[name] = stored
@@ -54,6 +55,8 @@ def extract_projectors(source: Source, parent_folders: Sequence[PathLike], folde
             )
 
     metadata = {"parents": checksum.hexdigest(), "image_tokens": image_tokens}
+    if vision_layers:
+        metadata["vision_layers"] = vision_layers
     write_extracted(folder / PROJECTORS_FILE, projectors, metadata)
     return _recipe(text_model, encoders, image_tokens)
 
@@ -83,9 +86,11 @@ def rebuild_attached(recipe: Recipe, encoders: EncodersRecipe, out: Path) -> Pat
         sources["vision"] = Source(encoders.vision, encoders.vision_revision)
     if encoders.audio:
         sources["audio"] = Source(encoders.audio, encoders.audio_revision)
-    attachment = Attachment(Source(recipe.host, recipe.revision), Encoders(sources, encoders.image_tokens))
-
     projectors, metadata = read_extracted(Path(encoders.weights))
+    # The projectors were trained on these layers, whichever `attach` would choose today.
+    towers = Encoders(sources, encoders.image_tokens, metadata.get("vision_layers"))
+    attachment = Attachment(Source(recipe.host, recipe.revision), towers)
+
     expected = {name: tensor for name, tensor in attachment.layout.items() if name.startswith(PROJECTOR_PREFIX)}
     if shapes_of(projectors) != shapes_of(expected) or metadata.get("image_tokens") != encoders.image_tokens:
         raise InputError(f"{encoders.weights} was trained with other encoders, another host or other image_tokens.")

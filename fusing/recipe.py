@@ -182,9 +182,11 @@ def _load_yaml(path: Path) -> Any:
 def _refuse_mergekit(fields: dict[str, Any], label: str) -> None:
     if "host" not in fields and fields.keys() & MERGEKIT_KEYS:
         raise InputError(
-            f"{label} is written for mergekit. In a recipe the base model is `host`, and each other model is an entry "
-            "of `seams`, with a `name` and the model as `donor`. Those two alone make it vote. For a slice with "
-            "`layer_range: [a, b]`, add `first_layer: a`, `last_layer: b - 1`, and the host's `after_layer`."
+            f"{label} is written for mergekit. If its models are of one family, use mergekit: it averages their "
+            "weights into a model that costs no more than one, where a fusion runs them all. Otherwise write a recipe. "
+            "There the base model is `host`, and each other model is an entry of `seams`, with a `name` and the model "
+            "as `donor`. Those two alone make it vote. For a slice with `layer_range: [a, b]`, add `first_layer: a`, "
+            "`last_layer: b - 1`, and the host's `after_layer`."
         )
 
 
@@ -268,7 +270,7 @@ def _resolve_paths(recipe: Recipe, folder: Path) -> None:
 
 def _resolve_model(name: str, folder: Path) -> str:
     """A model in `folder` wins. Any other stays as given: a Hub id, a path, or a loaded model."""
-    if isinstance(name, str) and (folder / name).is_dir():
+    if isinstance(name, str) and (folder / name).exists():
         return str(folder / name)
     return name
 

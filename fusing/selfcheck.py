@@ -30,6 +30,7 @@ from ..configuration_oblivion import OblivionConfig, SeamConfig
 from ..modeling_muse_spark import MuseSparkForCausalLM
 from ..modeling_oblivion import OblivionForCausalLM
 from ..oblivion_block import build_block, run_block, run_stack, stream_of
+from ..oblivion_tree import ROOT, TreeCache, cached_final_states, final_states_by_path
 from ..utils.console import progress
 from .copies import block_prefix
 from .miniature import FIRST_PLAIN_TOKEN, VOCAB_SIZE, WINDOW, assign_weight, build_miniature, initialise_rest, randomise
@@ -68,6 +69,20 @@ def self_check(plan: Plan) -> None:
                 else:
                     seam.layer_outputs = _check_cut_donor(donor.config, seam)
             advance(1)
+
+
+def check_reads_text(name: str, config: PreTrainedConfig, seam: SeamConfig) -> None:
+    """Check that a donor computes the same for a tree of tokens that grows in a cache as for each path alone."""
+    with checking_as("a donor that reads text, though `reads: tokens` may work", name, config):
+        donor = build_miniature(config)
+        block = _whole_block(donor, _plain_seam(seam, donor))
+        trunk = _random_ids(config)[0].tolist() * 2
+        cache = TreeCache()
+        for branch_point in (len(trunk) - 1, len(trunk) - 3):
+            leaves = [cache.tree.extend(ROOT, path) for path in (trunk, trunk[:branch_point] + trunk[2:5])]
+            states = cached_final_states(block, cache, [leaves])
+            expected = final_states_by_path(block, cache.tree, leaves)
+            require(is_close(states, expected), "it cannot go back to an earlier token and continue from there")
 
 
 def check_text_model(name: str, config: PreTrainedConfig) -> HeadSettings:
@@ -164,12 +179,7 @@ def _check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> HeadSettin
     # With `known_tokens` at 0, the seam's token tables are sized for the small host.
     small_seam = _plain_seam(seam, donor, after_layer=None, reads="tokens", votes=True, known_tokens=0)
 
-    block = build_block(small_seam, torch.device("meta"))
-    prefix = block_prefix(donor, block)
-    donor_weights = donor.state_dict()
-    for name in block.state_dict():
-        assign_weight(block, name, donor_weights[prefix + name])
-    initialise_rest(block)
+    block = _whole_block(donor, small_seam)
     projection = donor.get_output_embeddings()
     states = run_stack(block, block.get_input_embeddings()(ids))
     has_same_logits = is_close(cap_logits(projection(states), **head), _logits(donor, ids))
@@ -180,6 +190,17 @@ def _check_whole_donor(config: PreTrainedConfig, seam: SeamConfig) -> HeadSettin
     head["bias"] = projection.bias is not None
     head["tied"] = projection.weight is donor.get_input_embeddings().weight
     return head
+
+
+def _whole_block(miniature: PreTrainedModel, seam: SeamConfig) -> PreTrainedModel:
+    """The block of a seam that holds all of `miniature`, with its weights."""
+    block = build_block(seam, torch.device("meta"))
+    prefix = block_prefix(miniature, block)
+    weights = miniature.state_dict()
+    for name in block.state_dict():
+        assign_weight(block, name, weights[prefix + name])
+    initialise_rest(block)
+    return block
 
 
 def _plain_seam(seam: SeamConfig, miniature: PreTrainedModel, **changes: Any) -> SeamConfig:

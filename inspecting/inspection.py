@@ -82,7 +82,7 @@ def inspect(model_or_recipe: Any, *, context: int | None = None, gpus: str | Non
     if context is None:
         context = min(DEFAULT_CONTEXT, context_length(config) or DEFAULT_CONTEXT)
 
-    cache_bytes = _cache_bytes(model, context)
+    cache_bytes = _total_cache_bytes(model, context)
     return Inspection(
         stack=draw_stack(config),
         parameters=_count_parameters(model),
@@ -133,12 +133,23 @@ def _parameters_by_part(model: PreTrainedModel) -> dict[str, int]:
     return counts
 
 
-def _cache_bytes(model: nn.Module, context: int) -> int | None:
+def _total_cache_bytes(model: nn.Module, context: int) -> int | None:
+    """A donor that reads text needs real tokens to run, so its cache is counted apart, for as many of its own."""
+    text_seams = [seam for seam in getattr(model, "seams", {}).values() if seam.config.reads_text]
+    if not text_seams:
+        return _cache_bytes(model, context)
+    sizes = [_cache_bytes(model, context, gates={seam.config.name: 0.0 for seam in text_seams})]
+    sizes += [_cache_bytes(seam.block, context) for seam in text_seams]
+    known_sizes = [size for size in sizes if size is not None]
+    return sum(known_sizes) if len(known_sizes) == len(sizes) else None
+
+
+def _cache_bytes(model: nn.Module, context: int, **options: object) -> int | None:
     """Run one token on the meta device, and scale what each layer of the cache then holds to `context` tokens."""
     one_token = torch.zeros(1, 1, dtype=torch.long, device="meta")
     try:
         with torch.no_grad():
-            cache = model(input_ids=one_token, use_cache=True).cache
+            cache = model(input_ids=one_token, use_cache=True, **options).cache
     except Exception:  # some families branch on values, which the meta device does not have
         return None
 

@@ -63,7 +63,7 @@ def test_inspect_counts_what_a_real_run_holds(tmp_path):
     model = tiny.flagship()
     model.config.save_pretrained(tmp_path)
     held = []
-    for layer in model(tiny.ids(1, 50)).cache.layers:
+    for layer in model(tiny.ids(1, 50)).cache.layers[:-1]:  # the last holds no tensors
         attention = hasattr(layer, "keys")
         held += [layer.keys, layer.values] if attention else [layer.conv_states[0], layer.recurrent_states[0]]
     report = oblivion.inspect(tmp_path, context=50)

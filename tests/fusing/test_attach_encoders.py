@@ -117,14 +117,18 @@ def test_a_llava_tower_gives_our_projector_what_it_gives_llavas(tower, layers, s
         return torch.stack([patches[y : y + 2, x : x + 2].permute(2, 0, 1).flatten() for y in (0, 2) for x in (0, 2)])
 
     out = oblivion.attach(parents / "llama", tmp_path / "out", vision_encoder=tmp_path / "llava", image_tokens=4)
-    tiny.close(entering(*load(out), "image", picture), tokens(seen[0]))
+    rebuilt = oblivion.fuse(oblivion.extract(out, tmp_path / "small") / "recipe.yaml", tmp_path / "rebuilt")
+    for folder in (out, rebuilt):
+        tiny.close(entering(*load(folder), "image", picture), tokens(seen[0]))
 
     if layers == -2:  # a config that was stored without the key was trained on the final output
         fields = json.loads((out / "config.json").read_text())
         del fields["vision_layers"]
         (out / "config.json").write_text(json.dumps(fields | {"format_version": 1}))
         final = llava.model.vision_tower(pixels).last_hidden_state[:, 1:]
-        tiny.close(entering(*load(out), "image", picture), tokens(final))
+        rebuilt = oblivion.fuse(oblivion.extract(out, tmp_path / "older") / "recipe.yaml", tmp_path / "older_rebuilt")
+        for folder in (out, rebuilt):
+            tiny.close(entering(*load(folder), "image", picture), tokens(final))
 
 
 @pytest.mark.parametrize(("name", "window"), [("whisper", 1), ("wav2vec2", 30), ("hubert", 30), ("wavlm", 30)])

@@ -162,6 +162,7 @@ DONORS = {
     "full": lambda: [(tiny.llama(), donor_tokenizer())],
     "sliding": lambda: [(tf.MistralConfig(**tiny.llama().to_diff_dict() | {"sliding_window": 5}), donor_tokenizer())],
     "recurrent": lambda: [(tiny.qwen().get_text_config(), donor_tokenizer())],
+    "mamba": lambda: [(tf.MambaConfig(**tiny.TOKENS, hidden_size=16, num_hidden_layers=1), donor_tokenizer())],
     "chunked": lambda: [(oblivion.Rnj1Config(**tiny.rnj1_fields()), donor_tokenizer())],
     "several": lambda: [(tiny.gemma(), sentencepiece()), (tiny.gpt2(), donor_tokenizer())],
 }
@@ -178,12 +179,14 @@ def test_a_whole_pass_equals_decoding_and_reading_each_path_alone(donors, monkey
     monkeypatch.setattr(oblivion_tree, "NODES_PER_CALL", 16)
     monkeypatch.setattr(oblivion_tree, "MIN_NODES_TO_PRUNE", 8)
     monkeypatch.setattr(oblivion_tree, "REMEMBERED_CALLS", 1)
-    output = model(ids[:, : prompt_length - 2])
-    steps = [model(ids[:, [at]], cache=output.cache).logits for at in range(prompt_length - 2, ids.shape[1])]
+    with torch.inference_mode():
+        output = model(ids[:, :prompt_length])
+    steps = [model(ids[:, [at]], cache=output.cache).logits for at in range(prompt_length, ids.shape[1])]
     tiny.close(torch.cat([output.logits, *steps], dim=1), whole)  # so no position sees a later one
 
     monkeypatch.setattr(oblivion_tree, "takes_tree_mask", lambda block: False)
-    tiny.close(model(ids, use_cache=False).logits, whole)
+    with torch.enable_grad():  # which rules a cache out, so that each path is read from its start
+        tiny.close(model(ids, use_cache=False).logits, whole)
 
 
 def translator(host, donor):
@@ -233,6 +236,36 @@ def test_the_conversation_is_recovered_from_real_templates(name):
         assert (open_text.text, found.messages, found.tools) == (b"", messages, tools)
         if tools:  # this donor's template has none, so it is told of them in the host's words
             assert "Adds." in donor_tokenizer().decode(donors_tokens(reader, ids))
+
+
+def test_odd_conversations_and_tokens_still_reach_the_donor():
+    host, donor = host_tokenizer(), donor_tokenizer()
+    size = len(donor)
+    donor.add_tokens(["<late>"])  # which the donor has no embedding for
+    donor.chat_template = (
+        "{% for tool in tools or [] %}{{ tool.function.description + '' }}{% endfor %}" + DONOR_TEMPLATE
+    )
+    host.chat_template = (TEMPLATES / "qwen2_5.jinja").read_text()
+    host.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    seam = SeamConfig(name="v", donor_config=tiny.llama(), reads="text")
+    tables = build_text_tables(seam, Vocabulary(host, len(host)), Vocabulary(donor, size))["text.tables"]
+    reader = Translator(TextTables.from_bytes(tables.numpy().tobytes()))
+
+    bare_tool = {"type": "function", "function": {"name": "undescribed"}}
+    ids = encode(host, render(host, CHAT, tools=[bare_tool], add_generation_prompt=True) + "so <late>").ids
+    assert max(donors_tokens(reader, ids)) < size
+    assert "undescribed" in donor.decode(donors_tokens(reader, ids))
+    assert "Say then" in donor.decode(donors_tokens(reader, ids[20:]))  # its start was cut off
+    assert reader.read(ids, [20]) == [None]  # within the system turn
+    for text in ("слово и дело " * 60, "你好。" * 90):
+        (reading,) = reader.read(host(text).input_ids, [len(host(text).input_ids) - 1])
+        assert [*reading.stem, *reading.tokens] == donor(text).input_ids and len(reading.tokens) < 300
+
+
+def test_inspect_counts_the_donors_cache(model, tmp_path):
+    model.config.save_pretrained(tmp_path)
+    one_parent = model.host(tiny.ids(1, 50)).cache.layers  # host and donor have one shape
+    assert oblivion.inspect(tmp_path, context=50).cache_bytes == 2 * sum(2 * x.keys.nbytes for x in one_parent)
 
 
 @pytest.mark.parametrize(("host_space", "donor_space"), [(" ", ""), ("", " "), (" ", " ")])
