@@ -3,21 +3,28 @@
 For a fusion, a host model joined by donor models, the host's own answer stands beside the fusion's. Each seam, which
 joins one donor to the host, gets a slider for its gate: the number that scales what the seam does.
 
-Each visitor's state is a `ChatSession`. Every event changes that, and then draws the whole page from it.
+Each visitor's state is a `ChatSession`. Every event changes that, and then draws the whole page from it. Only the
+message box is left to the browser, and page_scripts.py has the code for that.
 """
 
-from collections.abc import Iterator
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from html import escape
 from typing import Any, NamedTuple
 
 import gradio as gr
+from gradio.components.multimodal_textbox import MultimodalValue
 
 from ..configuration_oblivion import SeamConfig
 from ..utils.models import modalities, seams_of
-from .chat_session import ChatSession
+from . import page_scripts
+from .chat_session import ChatSession, ChatStore, Settings
 from .generator import TextGenerator
+from .message_html import message_html
 from .requests import MAX_PROMPT_TOKENS
-from .sampling import Sampling
 from .terminal import system_messages
 
 EXAMPLE_QUESTIONS = ["What is the capital of Japan?", "Write a Python function that reverses a string."]
@@ -27,9 +34,14 @@ ABOUT_FUSION = (
 )
 ABOUT_MODEL = "Ask this model something."
 CACHE_SECONDS = 3600  # how long Gradio keeps uploads, and how often it looks for old ones
+REDRAW_SECONDS = 0.1
 # Controls are 44 pixels wide for a finger, and a phone zooms in on a text box whose font is smaller than 16.
 STYLE = """
-.said, #shades pre { white-space: pre-wrap; overflow-wrap: anywhere; }
+.said, #shades pre { white-space: pre-wrap; overflow-wrap: anywhere; tab-size: 4; }
+.said .code { font-family: var(--font-mono); font-size: 13px; }
+.said .fenced { margin: 6px 0; padding: 8px; border-radius: 6px; background: var(--code-background-fill); }
+.notice { margin-top: 6px; font-size: 13px; font-style: italic; }
+#shades mark { padding: 0 4px; border-radius: 4px; color: inherit; }
 #status { min-height: 1.5em; }
 button, .control label { min-height: 44px; min-width: 44px; }
 .chat .icon-button-wrapper, .reset-button { display: none; }
@@ -43,72 +55,136 @@ Outputs = list[object]  # a value for each of an event's output components
 class SettingControls(NamedTuple):
     """The controls under "Settings"."""
 
-    gates: list[gr.Slider]
     max_new_tokens: gr.Slider
     temperature: gr.Slider
     is_chat: gr.Checkbox
+    gates: list[gr.Slider]
+
+    def as_list(self) -> list[gr.Slider | gr.Checkbox]:
+        """The controls in the order in which `PageEvents` takes and gives their values."""
+        return [self.max_new_tokens, self.temperature, self.is_chat, *self.gates]
+
+
+class PageEvents:
+    """What the server does for each event on the page. All begin with the id of the visitor's chat."""
+
+    def __init__(self, chats: ChatStore, seam_names: list[str]) -> None:
+        self.chats = chats
+        self.seam_names = seam_names
+        self.model_thread = ThreadPoolExecutor(1)  # so visitors take turns
+
+    def restore_settings(self, chat_id: str) -> Outputs:
+        """The values of the controls under "Settings", for a page that has just loaded."""
+        settings = self.chats.visit(chat_id).settings
+        return [settings.max_new_tokens, settings.temperature, settings.is_chat, *settings.gates.values()]
+
+    def ask(self, chat_id: str, question: MultimodalValue, *control_values: Any) -> object:
+        """Start an answer, and return the outbox's new value: nothing, unless the question is refused."""
+        was_taken = self._start_answer(chat_id, question["text"], question["files"], control_values)
+        return None if was_taken else gr.skip()
+
+    def ask_example(self, text: str, chat_id: str, *control_values: Any) -> None:
+        """Start an answer to one of the examples. The visitor's draft stays as it is."""
+        self._start_answer(chat_id, text, [], control_values)
+
+    async def follow(self, chat_id: str) -> AsyncIterator[Outputs]:
+        """Draw the page until its answer is done. The visits also tell the chat that someone is still waiting."""
+        while True:
+            chat = self.chats.visit(chat_id)
+            is_done = chat.pending is None
+            yield _draw(chat)
+            if is_done:
+                return
+            await asyncio.sleep(REDRAW_SECONDS)
+
+    def stop(self, chat_id: str) -> Outputs:
+        """End the answer where it is."""
+        chat = self.chats.visit(chat_id)
+        chat.stop()
+        return _draw(chat)
+
+    def clear(self, chat_id: str) -> Outputs:
+        """Start over."""
+        chat = self.chats.visit(chat_id)
+        chat.clear()
+        return _draw(chat)
+
+    def _start_answer(self, chat_id: str, text: str, files: list[str], control_values: tuple[Any, ...]) -> bool:
+        max_new_tokens, temperature, is_chat, *gate_values = control_values
+        # A slider whose number has been deleted gives None.
+        gates = {name: float(value or 0) for name, value in zip(self.seam_names, gate_values, strict=True)}
+        settings = Settings(int(max_new_tokens or 1), temperature or 0, is_chat, gates)
+        chat = self.chats.visit(chat_id)
+        turn = chat.ask(text, files, settings)
+        if turn is None:
+            return False
+        self.model_thread.submit(chat.answer, turn)
+        return True
 
 
 def build_page(generator: TextGenerator, title: str, system: str | None = None) -> gr.Blocks:
     """The page for one model. Launch it with `css=STYLE`."""
     seams = seams_of(generator.model.config)
-    media_kinds = sorted(modalities(generator.model.config))
     side_names = ["The host alone", "The fusion"] if seams else ["The model"]
     has_chat_template = generator.encoder.has_chat_template
     examples = EXAMPLE_QUESTIONS if has_chat_template else EXAMPLE_TEXTS
     generator.encoder.limit_context(MAX_PROMPT_TOKENS)
-
-    def ask(session: ChatSession, box_value: Any, is_chat: bool) -> Outputs:
-        if media_kinds:  # a multimodal box has a dict as its value, and a plain one a string
-            box_value = box_value or {}
-            was_taken = session.ask(generator, box_value.get("text") or "", box_value.get("files", []), is_chat)
-        else:
-            was_taken = session.ask(generator, box_value or "", [], is_chat)
-        new_box_value = None if was_taken else gr.skip()  # a refused question stays in the box
-        return [new_box_value, *_draw(session)]
-
-    def answer(session: ChatSession, max_new_tokens: int, temperature: float, *gate_values: float) -> Iterator[Outputs]:
-        # A slider whose number has been deleted gives None.
-        sampling = Sampling(int(max_new_tokens or 1), temperature=temperature or 0)
-        gates = {seam.name: float(value) for seam, value in zip(seams, gate_values, strict=True)}
-        for _ in session.answer(generator, sampling, gates):
-            yield _draw(session)
+    defaults = Settings(is_chat=has_chat_template, gates={seam.name: seam.gate for seam in seams})
+    chats = ChatStore(partial(ChatSession, generator, side_names, system_messages(system), defaults))
+    events = PageEvents(chats, list(defaults.gates))
 
     with gr.Blocks(title="Oblivion", analytics_enabled=False, delete_cache=(CACHE_SECONDS, CACHE_SECONDS)) as page:
         gr.HTML(f"<h2>{escape(title)}</h2><p>{ABOUT_FUSION if seams else ABOUT_MODEL}</p>", padding=False)
-        box = _add_prompt_box(media_kinds)
+        box = _add_prompt_box(takes_media=bool(modalities(generator.model.config)))
         with gr.Row():
             stop_button = gr.Button("Stop", min_width=100)
             clear_button = gr.Button("Start over", min_width=100)
         status = gr.HTML(elem_id="status", padding=False)
-        session = gr.State(ChatSession(side_names, system_messages(system)))
         with gr.Row():
             chatbots = [_add_chatbot(name) for name in side_names]
         shading = gr.HTML(padding=False)
         with gr.Row():
-            for text in examples:
-                _add_example_button(text, box)
-        settings = _add_settings(seams, has_chat_template)
+            example_buttons = {text: gr.Button(f"Try: {text}", size="md") for text in examples}
+        controls = _add_settings(seams, defaults).as_list()
+        chat_id = gr.Textbox(visible=False)
+        outbox = gr.MultimodalTextbox(visible=False)  # holds a question on its way to the server
 
         drawn = [status, shading, *chatbots]  # in the order of `_draw`
-        # Gradio runs one `answer` at a time, so visitors take turns. The other events must not wait for that.
-        asked = box.submit(
-            ask, [session, box, settings.is_chat], [box, *drawn], concurrency_limit=4, show_progress="hidden"
-        )
-        answer_inputs = [session, settings.max_new_tokens, settings.temperature, *settings.gates]
-        asked.then(answer, answer_inputs, drawn, trigger_mode="multiple", show_progress="hidden")
-        stop_button.click(_stop, session, drawn, queue=False, show_progress="hidden")
-        clear_events = [clear_button.click, *(chatbot.clear for chatbot in chatbots)]
-        gr.on(clear_events, _clear, session, drawn, queue=False, show_progress="hidden")
+        # No event waits for another, since none of them runs the model.
+        at_once: dict[str, Any] = {"trigger_mode": "multiple", "concurrency_limit": None, "show_progress": "hidden"}
+
+        started = page.load(None, None, [chat_id, box], js=page_scripts.START)
+        restored = started.then(events.restore_settings, chat_id, controls, **at_once)
+        box.change(None, box, js=page_scripts.REMEMBER_FILES)
+
+        sent = box.submit(None, box, [box, outbox], js=page_scripts.SEND)
+        asked = sent.then(events.ask, [chat_id, outbox, *controls], outbox, **at_once)
+        for after_asking in (asked.success, asked.failure):
+            after_asking(None, [box, outbox], [box, outbox], js=page_scripts.RETURN_UNSENT)
+
+        answers_may_start = [restored, asked]
+        for text, button in example_buttons.items():
+            button.click(None, js=page_scripts.SHOW_ANSWER)
+            answers_may_start.append(button.click(partial(events.ask_example, text), [chat_id, *controls], **at_once))
+        for event in answers_may_start:
+            event.then(events.follow, chat_id, drawn, **at_once)
+
+        stop_button.click(events.stop, chat_id, drawn, **at_once)
+        clear_button.click(None, box, box, js=page_scripts.DROP_FILES)
+        clear_button.click(events.clear, chat_id, drawn, **at_once)
     return page
 
 
-def _add_prompt_box(media_kinds: list[str]) -> gr.Textbox | gr.MultimodalTextbox:
-    if media_kinds:
-        return gr.MultimodalTextbox(
-            label="Your message", submit_btn="Send", elem_id="prompt", file_types=media_kinds, file_count="multiple"
-        )
-    return gr.Textbox(label="Your message", submit_btn="Send", elem_id="prompt")
+def _add_prompt_box(takes_media: bool) -> gr.MultimodalTextbox:
+    """It takes files of any type, so that the chat can say in its own words which ones the model reads."""
+    return gr.MultimodalTextbox(
+        label="Your message",
+        submit_btn="Send",
+        elem_id="prompt",
+        sources=["upload"] if takes_media else [],
+        file_count="multiple",
+        max_plain_text_length=sys.maxsize,  # Gradio turns a longer paste into an attached file
+    )
 
 
 def _add_chatbot(label: str) -> gr.Chatbot:
@@ -117,19 +193,17 @@ def _add_chatbot(label: str) -> gr.Chatbot:
     )
 
 
-def _add_example_button(text: str, box: gr.Textbox | gr.MultimodalTextbox) -> None:
-    box_value = {"text": text} if isinstance(box, gr.MultimodalTextbox) else text
-    button = gr.Button(f"Try: {text}", size="md")
-    button.click(lambda: box_value, None, box, queue=False)
-
-
-def _add_settings(seams: list[SeamConfig], is_chat: bool) -> SettingControls:
+def _add_settings(seams: list[SeamConfig], defaults: Settings) -> SettingControls:
     with gr.Accordion("Settings", open=False), gr.Row(elem_classes="control"):
         return SettingControls(
             gates=[_add_gate_slider(seam) for seam in seams],
-            max_new_tokens=gr.Slider(1, 1024, 64, step=1, label="New tokens", info="The longest answer."),
-            temperature=gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="Higher is more random."),
-            is_chat=gr.Checkbox(is_chat, label="Chat", info="Off, the model continues your text."),
+            max_new_tokens=gr.Slider(
+                1, 1024, defaults.max_new_tokens, step=1, label="New tokens", info="The longest answer."
+            ),
+            temperature=gr.Slider(
+                0, 2, defaults.temperature, step=0.05, label="Temperature", info="Higher is more random."
+            ),
+            is_chat=gr.Checkbox(defaults.is_chat, label="Chat", info="Off, the model continues your text."),
         )
 
 
@@ -145,35 +219,23 @@ def _add_gate_slider(seam: SeamConfig) -> gr.Slider:
     )
 
 
-def _stop(session: ChatSession) -> Outputs:
-    session.stop()
-    return _draw(session)
+def _draw(chat: ChatSession) -> Outputs:
+    """The values of the status line, the shaded reply and each side's messages."""
+    sides = [_draw_side(chat, side) for side in range(len(chat.side_names))]
+    return [f'<p role="status">{escape(chat.status_line)}</p>', chat.shading_html, *sides]
 
 
-def _clear(session: ChatSession) -> Outputs:
-    session.clear()
-    return _draw(session)
-
-
-def _draw(session: ChatSession) -> Outputs:
-    """The values of the status line, the shaded reply and each side's chat."""
-    chats = [_draw_chat(session, side) for side in range(len(session.side_names))]
-    return [f'<p role="status">{escape(session.status)}</p>', session.shading_html, *chats]
-
-
-def _draw_chat(session: ChatSession, side: int) -> list[ChatbotMessage]:
+def _draw_side(chat: ChatSession, side: int) -> list[ChatbotMessage]:
     messages: list[ChatbotMessage] = []
-    for turn in session.turns:
-        for file in turn.files:
-            messages.append({"role": "user", "content": {"path": file}})
+    for turn in chat.turns:
+        for upload in turn.uploads:
+            if upload.path.exists():
+                messages.append({"role": "user", "content": {"path": str(upload.path)}})
+            else:  # Gradio has deleted it, though the model still reads it
+                messages.append({"role": "user", "content": message_html(upload.quoted_name)})
         if turn.text:
-            messages.append(_text_message("user", turn.text))
-        if turn.replies[side]:
-            messages.append(_text_message("assistant", turn.replies[side]))
+            messages.append({"role": "user", "content": message_html(turn.text)})
+        answer = turn.answers[side]
+        if answer.text or answer.notice:
+            messages.append({"role": "assistant", "content": message_html(answer.text, answer.notice)})
     return messages
-
-
-def _text_message(role: str, text: str) -> ChatbotMessage:
-    """Gradio renders HTML even with Markdown off, and strips the indentation of lines. So both are escaped."""
-    escaped = escape(text).replace("\n", "&#10;")
-    return {"role": role, "content": f"<div class='said'>{escaped}</div>"}

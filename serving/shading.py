@@ -7,6 +7,7 @@ seam raised or lowered its probability.
 
 from html import escape
 from itertools import cycle, pairwise
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..base_loss import IGNORED
+from ..configuration_oblivion import OblivionConfig
 from ..fusing.vote_fit import label_ballots
 from ..modeling_oblivion import OblivionForCausalLM
 from .generator import GeneratedReply, TextGenerator
@@ -34,12 +36,29 @@ def shaded(generator: TextGenerator, reply: GeneratedReply, gates: dict[str, flo
     """The reply, shaded once for the votes, if there are any, and once for each seam that writes."""
     model = generator.model
     words = _token_texts(generator.tokenizer, _new_ids(reply).tolist())
+    labels = parent_labels(model.config)
     blocks = []
     if model.config.has_votes:
-        blocks.append(_votes_block(list(model.votes), vote_shares(model, reply, gates), words))
+        blocks.append(_votes_block(list(model.votes), labels, vote_shares(model, reply, gates), words))
     for name, effects in seam_effects(model, reply, gates).items():
-        blocks.append(_seam_block(name, effects, words))
+        blocks.append(_seam_block(labels[name], effects, words))
     return f'<div id="shades">{"".join(blocks)}</div>'
+
+
+def parent_labels(config: OblivionConfig) -> dict[str, str]:
+    """What the page calls the `HOST` and each seam's donor: the model's name, if the config has it, and its role."""
+    labels = {HOST: _label(config.host, "the host")}
+    for seam in config.seams:
+        # A control stands in for its donor, and has none of that model's weights.
+        labels[seam.name] = _label(None if seam.control else seam.donor, f"the donor {seam.name}")
+    return labels
+
+
+def _label(source: str | None, role: str) -> str:
+    if not source:
+        return role
+    # The last part of a Hub id or of a path, with either kind of slash. Visitors need not see the server's folders.
+    return f"{PureWindowsPath(source).name} ({role})"
 
 
 @torch.no_grad()
@@ -98,25 +117,27 @@ def _token_texts(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[str
     return [longer[len(shorter) :] for shorter, longer in pairwise(prefixes)]
 
 
-def _votes_block(voters: list[str], shares: dict[str, Tensor], words: list[str]) -> str:
+def _votes_block(voters: list[str], labels: dict[str, str], shares: dict[str, Tensor], words: list[str]) -> str:
     colours = {HOST: BLUE, **dict(zip(voters, cycle(DONOR_COLOURS), strict=False))}
     spans = []
     for index, word in enumerate(words):
         share, name = max((float(by_token[index]), name) for name, by_token in shares.items())
-        spans.append(_span(word, colours[name], share, title=f"{name or 'host'}: {share:.0%}"))
-    legend = [
-        f'<mark style="background:rgba({colour},0.5)">{escape(name or "host")}</mark>'
-        for name, colour in colours.items()
-    ]
-    return _block(f"Which parent carried each word: {' '.join(legend)}", spans)
+        spans.append(_span(word, colours[name], share, title=f"{labels[name]}: {share:.0%}"))
+    key = [_mark(labels[name], colour) for name, colour in colours.items()]
+    return _block(f"Each word has the colour of the model that backed it most: {' '.join(key)}", spans)
 
 
-def _seam_block(name: str, effects: list[float], words: list[str]) -> str:
+def _seam_block(label: str, effects: list[float], words: list[str]) -> str:
     spans = []
     for word, effect in zip(words, effects, strict=True):
         colour = ORANGE if effect > 0 else BLUE
         spans.append(_span(word, colour, abs(effect) / FULL_SHADE, title=f"{effect:+.2f} nats"))
-    return _block(f"The seam {escape(name)} made orange words more likely, and blue ones less", spans)
+    key = f"{_mark('more likely', ORANGE)} or {_mark('less likely', BLUE)}"
+    return _block(f"Words that {escape(label)} made {key}:", spans)
+
+
+def _mark(text: str, colour: str) -> str:
+    return f'<mark style="background:rgba({colour},0.5)">{escape(text)}</mark>'
 
 
 def _block(heading: str, spans: list[str]) -> str:
