@@ -41,6 +41,7 @@ class FusionParser(HFConfigParser):
 
 def host_config_for_vllm(fields: dict[str, Any]) -> PreTrainedConfig:
     """The config that vLLM is given, from the contents of a fusion's config.json."""
+    _refuse_donors_that_read_text(fields)
     fusion = build_config(fields)
     _check_parents(fusion)
 
@@ -60,6 +61,17 @@ def host_config_for_vllm(fields: dict[str, Any]) -> PreTrainedConfig:
     host.dtype = fusion.dtype or host.dtype
     host.fusion = fields
     return host
+
+
+def _refuse_donors_that_read_text(fields: dict[str, Any]) -> None:
+    """Such a donor tokenizes the text itself, and vLLM has positions and cache only for the host's tokens."""
+    for seam in fields.get("seams") or []:
+        is_open = seam.get("gate", SeamConfig.gate) != 0
+        if is_open and seam.get("reads") == "text":
+            raise ValueError(
+                f"vLLM cannot run this fusion: the donor of seam {seam['name']!r} reads the text in its own tokens. "
+                "Use `oblivion serve`, or fuse again with `reads: tokens` for that seam in the recipe."
+            )
 
 
 def _check_parents(fusion: OblivionConfig) -> None:

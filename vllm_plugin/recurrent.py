@@ -59,7 +59,16 @@ class Recurrent:
 
         vLLM would count by the host's layers, whose bytes per token are `attn_page_size_1_token`. It would then pad
         every page to what a wider donor needs for as many tokens.
+
+        This also pads the state to the size of that page, which vLLM does only if it counts the tokens itself.
         """
         layers = get_layers_from_vllm_config(vllm_config, Attention).values()
         bytes_per_token = max(_cache_bytes_per_token(layer) for layer in layers)
-        return alignment * cdiv(mamba_page_size, alignment * bytes_per_token)
+        block_size = alignment * cdiv(mamba_page_size, alignment * bytes_per_token)
+
+        # vLLM brings all pages to the size of the largest: with more tokens if they divide it, and else with padding.
+        # Under FlashInfer a sliding layer's page starts with at most 64 tokens, so the state's may be the largest. Left
+        # at its own odd size, it would have every other page padded.
+        cache_config = vllm_config.cache_config
+        cache_config.mamba_page_size_padded = max(block_size, cache_config.block_size) * bytes_per_token
+        return block_size

@@ -12,14 +12,19 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentio
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
+def install():
+    """This comes before the first model that a process builds."""
+    gdn_attention.cpu_gdn_attention_core = delta_net  # vLLM makes an operator of it, from its annotations
+    CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)  # our operator checks for itself
+
+
 class Worker(CPUWorker):
     def __init__(self, vllm_config, **kwargs):
         vllm_config.parallel_config.assigned_physical_gpu_ids = None  # memory nodes, to which the stand-ins never bind
         super().__init__(vllm_config, **kwargs)
 
     def init_device(self):
-        gdn_attention.cpu_gdn_attention_core = delta_net  # vLLM makes an operator of it, from its annotations
-        CPUUnquantizedExperts._supports_activation = staticmethod(lambda _: True)  # our operator checks for itself
+        install()
         super().init_device()
 
     def _should_warm_up_model(self):

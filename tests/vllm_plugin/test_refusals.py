@@ -6,6 +6,8 @@ import transformers as tf
 from engine import running, saved
 from safetensors.torch import load_file, save_file
 
+from oblivion.vllm_plugin.config import host_config_for_vllm
+
 NEOX = tf.GPTNeoXConfig(**tiny.TOKENS, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
 SLIDING = tf.Qwen3Config(**tiny.TOKENS | tiny.HEADS, hidden_size=16, use_sliding_window=True, max_window_layers=1)
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -33,6 +35,12 @@ def refused(folder, message, **options):
 )
 def test_fusions(host, seam, message, tmp_path):
     refused(saved(tiny.fusion(host, seam), tmp_path), message)
+
+
+def test_a_donor_that_reads_text_before_any_config_is_built():
+    seams = [{"name": "closed", "reads": "text", "gate": 0.0}, {"name": "open", "reads": "text"}]
+    with pytest.raises(ValueError, match=r"seam 'open' reads the text.*`oblivion serve`.*`reads: tokens`"):
+        host_config_for_vllm({"model_type": "oblivion", "seams": seams})
 
 
 @pytest.mark.parametrize(
