@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..base_chat import stop_token_ids
 from ..base_conversation import Messages
 from ..base_errors import InputError
 from ..utils.models import modalities
@@ -223,7 +224,8 @@ class ChatSession:
 
     def _cut_off_notice(self, reply: GeneratedReply, settings: Settings) -> str:
         ids = reply.ids[0].tolist()
-        if ids[-1] in self.generator.tokenizer.all_special_ids:  # it ended by itself, perhaps with its last token
+        stop_ids = stop_token_ids(self.generator.tokenizer, self.generator.model.generation_config)
+        if ids[-1] in stop_ids:  # it ended by itself, perhaps with the last token that it was allowed
             return ""
         if len(ids) >= self.generator.encoder.context_length:
             return CUT_BY_CONTEXT

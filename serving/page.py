@@ -39,9 +39,12 @@ REDRAW_SECONDS = 0.1
 STYLE = """
 .said, #shades pre { white-space: pre-wrap; overflow-wrap: anywhere; tab-size: 4; }
 .said .code { font-family: var(--font-mono); font-size: 13px; }
-.said .fenced { margin: 6px 0; padding: 8px; border-radius: 6px; background: var(--code-background-fill); }
+.said .fenced { white-space: pre; overflow-x: auto; margin: 6px 0; padding: 8px; }
+.said .fenced { border-radius: 6px; background: var(--code-background-fill); }
+.chat .bubble-wrap { margin-top: 28px; }
+.control .block { min-width: min(260px, 100%) !important; }
 .notice { margin-top: 6px; font-size: 13px; font-style: italic; }
-#shades mark { padding: 0 4px; border-radius: 4px; color: inherit; }
+#shades mark { display: inline-block; padding: 0 4px; border-radius: 4px; color: inherit; }
 #status { min-height: 1.5em; }
 button, .control label { min-height: 44px; min-width: 44px; }
 .chat .icon-button-wrapper, .reset-button { display: none; }

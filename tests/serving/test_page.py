@@ -182,7 +182,8 @@ def test_a_visitor_who_has_left_loses_the_answer_and_later_the_chat(seeing):
 @pytest.fixture(scope="module")
 def visit(saved, tmp_path_factory):
     """Opens the page of a Space that runs by itself."""
-    space, port = oblivion.app(saved("voting"), space=tmp_path_factory.mktemp("app") / "space"), free_port()
+    space = oblivion.app(saved("voting"), space=tmp_path_factory.mktemp("app") / "space", with_weights=True)
+    port = free_port()
     script = (space / "app.py").read_text().replace('host="0.0.0.0"', f"port={port}")
     (space / "app.py").write_text(
         script.replace("import oblivion", "import oblivion\nassert 'space' in oblivion.__file__")
