@@ -47,7 +47,7 @@ def test_a_voter_falls_silent_past_its_context_and_opens_with_its_own_token(tmp_
 def test_what_fuse_writes(parents, tmp_path):
     seams = [
         tiny.seam("mixtral", str(parents / "mixtral"), 1, 2, 0),
-        {"name": "voter", "donor": str(parents / "llama")},
+        {"name": "voter", "donor": str(parents / "llama"), "reads": "tokens"},
     ]
     folder = oblivion.fuse({"host": str(parents / "gpt2"), "seams": seams}, tmp_path / "fused")
     with running(folder) as llm:
