@@ -159,7 +159,7 @@ class Step3p5Config(DecoderConfig):
         for name, guard_value in STOCK_CLASS_GUARD.items():
             if kwargs.get(name) == guard_value:
                 del kwargs[name]
-        fixed_fields = {**FIXED_FIELDS, "query_pre_attn_scalar": self.head_dim}
+        fixed_fields: dict[str, object] = {**FIXED_FIELDS, "query_pre_attn_scalar": self.head_dim}
         for name, value in fixed_fields.items():
             given = kwargs.pop(name, None)
             require(given in (None, value), f"{name} must be {value!r}, not {given!r}: Step-3.5 has no other form.")

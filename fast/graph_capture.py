@@ -1,7 +1,7 @@
 """Capturing a model's steps as CUDA graphs, and which models allow it. graphs.py and graph_batch.py build on this.
 
-A graph replays the kernels of one step without running any Python, which spares the launches that otherwise bound
-decoding. It reads and writes the same memory each time, so inputs are copied to where the graph expects them.
+A graph replays the kernels of one step without running any Python, which avoids the launch overhead that limits
+the speed of decoding. It reads and writes the same memory each time, so inputs are copied to where it expects them.
 """
 
 import threading
@@ -21,7 +21,7 @@ Output = TypeVar("Output")
 Inputs = dict[str, Any]  # the keyword arguments of a model's `forward`
 MemoryPool = Any  # what `torch.cuda.graph_pool_handle` returns, whose type is private
 
-# The package that holds our models. A checkpoint's copy of the code has no folder `fast`.
+# The package that holds our models. In a saved checkpoint this file is not in a sub-package, so there is no suffix.
 OUR_PACKAGE = __name__.rpartition(".")[0].removesuffix(".fast")
 
 _capture_lock = threading.Lock()
@@ -56,7 +56,7 @@ class StepGraphs(Generic[Output]):
 
     def __init__(self, pool: MemoryPool = None) -> None:
         self.pool = pool
-        self.has_failed = False
+        self.has_failed = False  # whether a capture failed, in which case the owner does not keep these for reuse
         self._steps: dict[str, _Step[Output]] = {}
 
     def __len__(self) -> int:
@@ -116,7 +116,8 @@ def is_on_one_gpu(model: nn.Module) -> bool:
     device = weights[0].device
     if device.type != "cuda":
         return False
-    return all(weight.device == device and not hasattr(weight, "placements") for weight in weights)
+    is_sharded = any(hasattr(weight, "placements") for weight in weights)  # as a DTensor has
+    return not is_sharded and all(weight.device == device for weight in weights)
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:

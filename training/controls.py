@@ -25,9 +25,13 @@ def mark_control(config: PreTrainedConfig, control: str) -> None:
 
 @torch.no_grad()
 def reset_control(model: PreTrainedModel, seed: int) -> set[str]:
-    """Erase all that the seams learnt or took from their donors. Returns the names of the seams' tensors."""
+    """Erase all that the seams learnt or took from their donors. Returns the names of the seams' tensors.
+
+    The map into each block stays as it is, so that the control starts from the same inputs as the fusion.
+    """
     set_seed(seed)
     for seam in model.seams.values():
+        # At zero, the map from the block back to the host adds nothing, and the learnt gate on that map is 1.
         if seam.output_stitch is not None:
             _zero(seam.output_stitch)
         if seam.gate_stitch is not None:
@@ -35,9 +39,10 @@ def reset_control(model: PreTrainedModel, seed: int) -> set[str]:
 
         for part in (*seam.block.modules(), *seam.block.parameters()):
             part._is_hf_initialized = False  # or `initialize_weights` would skip what was loaded
-        if seam.config.layers or seam.config.is_whole:
+        if seam.config.layers or seam.config.is_whole:  # a whole donor has embeddings even with no layers
             seam.block.initialize_weights()
 
+        # A donor that votes has its own head. `weigh` and `share` set how much of its prediction is mixed in.
         if seam.vote is not None:
             _zero(seam.vote.weigh)
             seam.vote.share.zero_()

@@ -1,6 +1,6 @@
 """The `Trainer` that `train` runs. It minimises a given objective, and survives running out of GPU memory.
 
-Its checkpoints hold only the tensors that train, appear all at once, and contain no pickles.
+Its checkpoints hold only the tensors that train, are written atomically, and contain no pickles.
 """
 
 import math
@@ -52,7 +52,8 @@ class TrainedTensors:
     Attributes:
         parameters: The tensors, by the names under which a checkpoint holds them.
         rates: The peak learning rate for each name.
-        coordinates: For some of the tensors, a change of coordinates to make around each of Adam's steps.
+        coordinates: For some of the tensors, the basis in which Adam takes its steps. It whitens a layer's inputs,
+            so that a few large directions do not set the pace for all.
     """
 
     parameters: dict[str, nn.Parameter]
@@ -74,7 +75,7 @@ class TrainedTensors:
 
 
 class StepCallback(TrainerCallback):
-    """Seeds each step from its number, so that checkpoints need no random state. Times saves, and shows the loss."""
+    """Seeds each step from its number, so that checkpoints need no random state. Also saves, and shows the loss."""
 
     def __init__(self, save_minutes: float, advance: Advance) -> None:
         self.save_seconds = 60 * save_minutes
@@ -96,7 +97,7 @@ class StepCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.advance(1)
         is_time_to_save = time.monotonic() - self.saved_at >= self.save_seconds
-        is_last_step = state.global_step == state.max_steps  # so that a failure to score or to write loses nothing
+        is_last_step = state.global_step == state.max_steps  # so that a failure in the final evaluation loses nothing
         if broadcast(is_time_to_save) or is_last_step:  # all ranks must save at the same step
             control.should_save = True
             self.saved_at = time.monotonic()
@@ -173,7 +174,8 @@ class LeanTrainer(Trainer):
     def _accumulate_gradients(
         self, model: nn.Module, batches: list[ModelInputs], step_labels: Tensor | int | None
     ) -> Tensor:
-        # Penalties come first, so that the ranks average their gradients along with those of the batches.
+        # Penalties are the objective's losses on inputs of its own. They come first, so that the ranks average their
+        # gradients along with those of the batches.
         for penalty in self.objective.penalties(self.state.global_step):
             self.accelerator.backward(penalty)
         losses = []
