@@ -27,6 +27,7 @@ from transformers.generation.continuous_batching.utils import WorkloadHints, get
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..base_parts import find
+from .rope import rope_stage, rope_switches
 
 # Rows are split into several calls once their padding costs more than a call does, which is about this many new tokens.
 CALL_COST_ON_GPU = 4096
@@ -35,6 +36,7 @@ KEYS_PER_TOKEN = 256  # reading this many cached keys costs about as much as com
 MAX_TABLE_PAGES = 512  # for a longer request, the manager lists each slot instead of each page
 ALIGNMENT = 16  # a slot's width is a multiple of this, as kernels prefer
 DEFAULT_MEMORY_SHARE = 0.5  # of the free memory
+TOKEN_DIGITS = (1, 2**8, 2**16)  # a token's id is stored as three bytes, since bfloat16 holds no larger number exactly
 
 # One layer's columns of the pages: its keys and its values, each [slots, heads, size]. Empty if it stores none.
 LayerPages = list[Tensor]
@@ -111,14 +113,43 @@ class _Group:
     padding_cost: float = 0.0
 
 
-def _group_spans(spans: list[Span], call_cost: int) -> list[list[Span]]:
+@dataclass
+class _Step:
+    """A step's new tokens and their positions, packed into one sequence, and the slots of all of its keys."""
+
+    spans: list[Span]
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor
+
+
+def _reread_at_switches(step: _Step, switches: list[int], token_pages: Tensor) -> None:
+    """Make each request that passes a switch of rotary frequencies in this step read all of its tokens again.
+
+    For that, each slot holds its token's id in `token_pages`, [slots, digits], which is copied whenever its keys are.
+    """
+    digits = torch.tensor(TOKEN_DIGITS, device=token_pages.device)
+    for index, span in enumerate(step.spans):
+        slots = step.slots[span.key_start : span.key_end]
+        past = span.keys - span.new_tokens
+        new_ids = step.ids[span.token_start : span.token_end]
+        token_pages[slots[past:]] = (new_ids[:, None] // digits % 256).to(token_pages)
+        if past and rope_stage(switches, past) != rope_stage(switches, span.keys):
+            all_ids = (token_pages[slots].long() * digits).sum(1)
+            step.spans[index] = span._replace(token_start=len(step.ids), token_end=len(step.ids) + span.keys)
+            step.positions = torch.cat([step.positions[: len(step.ids)], torch.arange(span.keys).to(step.positions)])
+            step.ids = torch.cat([step.ids, all_ids.to(step.ids)])
+
+
+def _group_spans(spans: list[Span], call_cost: int, switches: Sequence[int] = ()) -> list[list[Span]]:
     """Divide a step's requests among calls of the model, so that no call's padding costs more than `call_cost`."""
     # Requests with nothing cached can all share a call. Those with a past can only if they have the same number of new
-    # tokens, or padding would fall between a row's past and its new tokens.
-    compatible: dict[int | None, list[_Group]] = defaultdict(list)
+    # tokens, or padding would fall between a row's past and its new tokens. No call spans a switch of rotary
+    # frequencies.
+    compatible: dict[tuple[int | None, int], list[_Group]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: span.keys, reverse=True):
         has_past = span.keys > span.new_tokens
-        groups = compatible[span.new_tokens if has_past else None]
+        groups = compatible[span.new_tokens if has_past else None, rope_stage(switches, span.keys)]
         if groups:
             group = groups[-1]
             padding = group.spans[0].keys - span.keys
@@ -213,6 +244,7 @@ class _PageViews(NamedTuple):
     address: int
     layers: list[LayerPages]
     graphs: DecodeGraphs | None
+    token_pages: Tensor  # the last columns of the keys. Only a model with switches of rotary frequencies uses them
 
 
 class _StepRunner:
@@ -227,6 +259,7 @@ class _StepRunner:
         self.keyless_layers = [layer if isinstance(layer, DummyLayer) else DummyLayer() for layer in probed_layers]
         graph_class = find("BatchGraphs") if use_graphs else None
         self.graph_class = graph_class if graph_class is not None and graph_class.applies(model) else None
+        self.rope_switches = rope_switches(model)
         # Weakly, so that the pages of a stopped manager are freed.
         self.views: WeakKeyDictionary[PagedAttentionCache, _PageViews] = WeakKeyDictionary()
 
@@ -234,7 +267,8 @@ class _StepRunner:
     def slot_width(self) -> int:
         """How many numbers one token's keys, or its values, take in all layers together."""
         stored = [shape for shape in self.shapes if shape is not None]
-        return max(sum(shape.key.numel() for shape in stored), sum(shape.value.numel() for shape in stored))
+        width = max(sum(shape.key.numel() for shape in stored), sum(shape.value.numel() for shape in stored))
+        return width + len(TOKEN_DIGITS) if self.rope_switches else width
 
     def run(self, input_ids: Tensor, position_ids: Tensor, cache: PagedAttentionCache, step: dict[str, Any]) -> Tensor:
         """The logits that the manager asks for, [1, requests, vocabulary]. `step` holds its description of the step."""
@@ -242,12 +276,18 @@ class _StepRunner:
         wanted_tokens = step["logits_to_keep"].tolist()
         views = self._views_of(cache)
 
+        last_tokens = {span.key_end: span.token_end - 1 for span in spans}  # `key_end` tells the requests apart
+        packed = _Step(spans, input_ids[0], position_ids[0], slots)
+        if self.rope_switches:
+            _reread_at_switches(packed, self.rope_switches, views.token_pages)
+
         logits = []
         row_of_token: dict[int, int] = {}  # for each request's last token, its row in the concatenated logits
-        for group in _group_spans(spans, CALL_COST_ON_CPU if slots.is_cpu else CALL_COST_ON_GPU):
-            logits.append(self._run_group(group, slots, input_ids[0], position_ids[0], views))
+        call_cost = CALL_COST_ON_CPU if slots.is_cpu else CALL_COST_ON_GPU
+        for group in _group_spans(packed.spans, call_cost, self.rope_switches):
+            logits.append(self._run_group(group, slots, packed.ids, packed.positions, views))
             for span in group:
-                row_of_token[span.token_end - 1] = len(row_of_token)
+                row_of_token[last_tokens[span.key_end]] = len(row_of_token)
         # The manager pads its list for requests that are still reading their prompts, and ignores what it gets there.
         rows = torch.tensor([row_of_token.get(token, 0) for token in wanted_tokens])
         return torch.cat(logits)[None, rows.to(logits[0].device, non_blocking=True)]
@@ -282,7 +322,8 @@ class _StepRunner:
         if views is None or views.address != key_pool.data_ptr():
             layers = _split_pages(key_pool.flatten(0, 2), value_pool.flatten(0, 2), self.shapes)
             graphs = None if self.graph_class is None else self.graph_class(self.model, layers)
-            views = _PageViews(key_pool.data_ptr(), layers, graphs)
+            token_pages = key_pool.flatten(0, 2)[:, -len(TOKEN_DIGITS) :]
+            views = _PageViews(key_pool.data_ptr(), layers, graphs, token_pages)
             self.views[cache] = views
         return views
 
@@ -382,6 +423,8 @@ def batching_manager(
     if options.num_blocks is None and getattr(options, "num_sectors", None) is None:
         options.num_blocks = _count_pages(stand_in, options, hints)
     options.use_cuda_graph = False  # the manager's graphs are of packed steps, and ours are of rows
+    if stand_in.runner.rope_switches:  # the keys of a prefix depend on the length of the request that it begins
+        options.allow_block_sharing = False
 
     # Told of a block table at the start, the manager would insist on flash-attn. So it learns of ours afterwards.
     table_pages = MAX_TABLE_PAGES if options.max_blocks_per_request is None else options.max_blocks_per_request
