@@ -145,6 +145,13 @@ class ToolCallFormat:
             head = next_head
 
 
+def tool_options(tokenizer: PreTrainedTokenizerBase, tools: list[Tool] | None) -> dict[str, Any]:
+    """The template options that offer these tools, besides `tools` itself. SmolLM3 reads them under another name."""
+    if tools and "xml_tools" in str(tokenizer.chat_template):
+        return {"xml_tools": tools}
+    return {}
+
+
 def text_head(tokenizer: PreTrainedTokenizerBase) -> str:
     """What the model writes before the text of an answer, such as the name of a channel. For most it is nothing."""
     try:
@@ -173,24 +180,24 @@ def _markup_pattern(markup: str) -> str:
 # Rendering the made-up replies.
 
 
-def _conversation(*replies: Message) -> Conversation:
+def _conversation(tokenizer: PreTrainedTokenizerBase, *replies: Message) -> Conversation:
     properties = {
         "key_a": {"type": "string", "description": "A text."},
         "key_b": {"type": "integer", "description": "A number."},
     }
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     tool = {"type": "function", "function": {"name": NAME, "description": "A function.", "parameters": parameters}}
-    return Conversation([{"role": "user", "content": "Hello"}, *replies], [tool])
+    return Conversation([{"role": "user", "content": "Hello"}, *replies], [tool], tool_options(tokenizer, [tool]))
 
 
 def _render_prompt(tokenizer: PreTrainedTokenizerBase) -> str:
-    return render_conversation(tokenizer, _conversation().with_options(add_generation_prompt=True))
+    return render_conversation(tokenizer, _conversation(tokenizer).with_options(add_generation_prompt=True))
 
 
 def _render_reply(tokenizer: PreTrainedTokenizerBase, reply: Message) -> str:
     """The text that a reply adds to its prompt, without any empty reasoning."""
     prompt = _render_prompt(tokenizer)
-    text = render_conversation(tokenizer, _conversation(reply))
+    text = render_conversation(tokenizer, _conversation(tokenizer, reply))
     shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
     if shared.rfind("<") > shared.rfind(">") and shared != prompt:  # they part inside a marker
         shared = shared[: shared.rfind("<")]

@@ -1,5 +1,6 @@
 """The commands that make a model answer. Their docstrings are their `--help`, and main.py registers them."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,16 +11,19 @@ import oblivion
 from ..utils.console import note
 from .options import Device, Dtype, Gates, MaxNewTokens, Model, Seed, System, Temperature, TopP, parse_gates
 
+KEY_VARIABLE = "OBLIVION_API_KEY"
+
 Address = Annotated[str, Option("--host", help="The address to listen on. Whoever can reach it can use the model.")]
 Port = Annotated[int, Option(help="The port to listen on.")]
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, Argument(help="The text to continue, or the question about the media.")],
+    prompt: Annotated[str, Argument(help="A message for a chat model, or the text that any other continues.")],
     images: Annotated[list[Path] | None, Option("--image", help="A picture to ask about. May be repeated.")] = None,
     videos: Annotated[list[Path] | None, Option("--video", help="A video to ask about. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, Option(help="A sound file to ask about. May be repeated.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     max_new_tokens: MaxNewTokens = 128,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -29,13 +33,14 @@ def generate(
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Continue a prompt, or answer a question about media."""
+    """Answer a message, or continue a text."""
     oblivion.generate(
         model,
         prompt,
         images=images or [],
         videos=videos or [],
         audio=audio or [],
+        raw=raw,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
@@ -81,10 +86,16 @@ def serve(
     gates: Gates = None,
     device: Device = None,
     dtype: Dtype = None,
-    api_key: Annotated[str | None, Option(envvar="OBLIVION_API_KEY", help="The key that clients must send.")] = None,
+    api_key: Annotated[
+        str | None, Option(help="The key that clients must send.", show_default=f"the variable {KEY_VARIABLE}")
+    ] = None,
+    no_api_key: Annotated[bool, Option("--no-api-key", help="Listen beyond loopback without a key.")] = False,
     max_requests: Annotated[int, Option(help="The most replies in progress or waiting. More get a 429.")] = 256,
 ) -> None:
     """Serve a model through OpenAI's API."""
+    if api_key is None:
+        # Typer would take an empty variable for a missing one, and a secret that was never set would open the server.
+        api_key = os.environ.get(KEY_VARIABLE)
     oblivion.serve(
         model,
         host=address,
@@ -93,6 +104,7 @@ def serve(
         device=device,
         dtype=dtype,
         api_key=api_key,
+        no_api_key=no_api_key,
         max_requests=max_requests,
     )
 

@@ -6,33 +6,41 @@ There are two ways, each with its own thread:
   sets a fusion's gates, and for recurrent models.
 - When there are several jobs, they run together in Transformers' continuous batching. A job that began in `generate`
   moves to the batch at its next token.
+
+Each way has its own cache, so a job with a long history stays where that has been read.
 """
 
 import copy
+import gc
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList, PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from ..base_errors import summarize_error
 from ..integrations.batching import batching_manager
+from ..integrations.rope import longrope_modules
 from ..utils.console import note
-from ..utils.models import input_device, on_device_of
-from .job import Job, with_logprobs
-from .logits_processors import BatchSampler, SingleSampler, failing_only
-from .reply import Token
+from ..utils.models import input_device
+from .history_cache import OPENING_TOKENS
+from .job import Job
+from .logits_processors import BatchSampler, failing_only
 from .sampling import MIN_TEMPERATURE, SEED_RANGE
+from .solo import SoloRunner
 
-LOGPROB_CHUNK_TOKENS = 512
+FIRST_RETRY_SECONDS = 1.0  # after the batch has failed. The wait doubles for as long as it cannot be set up again
+LAST_RETRY_SECONDS = 60.0
+REMEMBERED_PROMPTS = 64
 
 
 class BatchLimits(NamedTuple):
@@ -53,26 +61,34 @@ class Engine:
     Attributes:
         jobs: All open jobs, by request id.
         batched_jobs: Those of them that are in the batch.
-        manager: Transformers' manager of the batch. None if the model cannot be batched, or batching has failed.
+        manager: Transformers' manager of the batch. None if the model cannot be batched, and after a failure of the
+            batch until it has been set up again.
         why_unbatched: The reason, if the model cannot be batched.
+        has_failed: Whether a job has met an error since the model last passed `check`.
     """
 
     def __init__(self, model: PreTrainedModel, defaults: GenerationConfig) -> None:
         self.model = model
         self.defaults = defaults
         self.device = input_device(model)
+        self.limits = CPU_LIMITS if self.device.type == "cpu" else GPU_LIMITS
         # Each job applies the settings itself, so `generate` must not apply them again.
         self.original_generation_config = model.generation_config
         model.generation_config = GenerationConfig()
+        self.hooks = _lock_longrope(model)
+        self.has_failed = False
+        self.closed = threading.Event()
 
         self.lock = threading.Lock()  # guards the tables of jobs, and starting and stopping the batch
         self.jobs: dict[str, Job] = {}
         self.batched_jobs: dict[str, Job] = {}
         self.request_numbers = itertools.count(1)
+        self.solo = SoloRunner(model)
         self.turns = ThreadPoolExecutor(1)  # the queue of jobs for `generate`
 
         self.manager: ContinuousBatchingManager | None = None
         self.max_batched_length = 0  # in tokens, for a prompt and its reply
+        self.batched_histories: deque[list[int]] = deque(maxlen=REMEMBERED_PROMPTS)  # long prompts that it has read
         self.is_batch_running = False
         self.why_unbatched: str | None = None
         try:
@@ -95,14 +111,23 @@ class Engine:
         finally:
             with self.lock:
                 job.is_done = True
+                self.has_failed |= job.has_failed
                 del self.jobs[request_id]
                 was_batched = self.batched_jobs.pop(request_id, None) is not None
                 if was_batched and self.manager is not None:
                     self.manager.cancel_request(request_id)
 
+    @torch.no_grad()
+    def check(self) -> None:
+        """Run the model on one token. If that works, whatever made a job fail has passed, or was that job's alone."""
+        with suppress(Exception):
+            logits = self.model(torch.zeros(1, 1, dtype=torch.long, device=self.device)).logits
+            self.has_failed = bool(logits.isnan().any())
+
     def close(self) -> None:
-        """Drop all jobs, let the threads end, and give the model its generation config back."""
+        """Drop all jobs, let the threads end, and leave the model as it was."""
         with self.lock:
+            self.closed.set()
             manager = self.manager
             self.manager = None
             self.batched_jobs.clear()
@@ -112,7 +137,10 @@ class Engine:
             manager.stop(hard_stop=True)
         self.model.destroy_cached_continuous_batching_manager()
         self.turns.shutdown(cancel_futures=True)
+        self.solo.history.clear()
         self.model.generation_config = self.original_generation_config
+        for hook in self.hooks:
+            hook.remove()
 
     def _configure(self, job: Job) -> None:
         """Give the job the logits processors and end tokens that `generate` would use, and its random numbers."""
@@ -121,9 +149,12 @@ class Engine:
             setattr(config, name, value)
         config.do_sample = bool(config.do_sample and config.temperature != 0)
         config.temperature = float(max(config.temperature or 1, MIN_TEMPERATURE))
+        config.max_length = job.prompt_length + job.sampling.max_new_tokens  # where `forced_eos_token_id` applies
+        config.num_beams = 1
         self.model._prepare_special_tokens(config, device=self.device)
         job.processors = self.model._get_logits_processor(config, job.prompt_length, device=self.device)
-        job.eos_ids = set(config.eos_token_id) if isinstance(config.eos_token_id, list) else {config.eos_token_id}
+        model_eos_ids = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        job.eos_ids = {*model_eos_ids, *job.sampling.stop_token_ids}
 
         if config.do_sample:
             job.generator = torch.Generator(self.device)
@@ -135,59 +166,94 @@ class Engine:
     # Continuous batching.
 
     def _set_up_batching(self) -> None:
-        limits = CPU_LIMITS if self.device.type == "cpu" else GPU_LIMITS
-        options = ContinuousBatchingConfig(max_memory_percent=limits.cache_memory_share)
-        options.max_batch_tokens = limits.step_tokens
-        options.max_requests_per_batch = limits.step_tokens
-        hints = WorkloadHints(max_generated_length=limits.cache_tokens, num_requests=1)  # this sizes the cache
+        options = ContinuousBatchingConfig(max_memory_percent=self.limits.cache_memory_share)
+        options.max_batch_tokens = self.limits.step_tokens
+        options.max_requests_per_batch = self.limits.step_tokens
+        hints = WorkloadHints(max_generated_length=self.limits.cache_tokens, num_requests=1)  # this sizes the cache
         manager = batching_manager(self.model, GenerationConfig(), options, hints)
         manager.logit_processor = BatchSampler(self.batched_jobs, manager.cancel_request)
         manager.warmup()
-        self.max_batched_length = manager.batch_processor.cache.max_single_request_tokens
-        self.manager = manager
+        with self.lock:
+            if not self.closed.is_set():
+                self.max_batched_length = manager.batch_processor.cache.max_single_request_tokens
+                self.manager = manager
 
-    def _should_batch(self, job: Job) -> bool:
-        if self.manager is None or len(self.jobs) <= 1 or job.model_kwargs:
+    def _can_batch(self, job: Job) -> bool:
+        # Few replies use all of their tokens. One that does outgrow the batch's cache goes on in `generate`.
+        has_room = len(job.ids) + min(job.tokens_left, self.limits.step_tokens) < self.max_batched_length
+        return self.manager is not None and has_room and job.tokens_left > 0 and not job.model_kwargs
+
+    def _should_batch(self, job: Job, solo_length: int) -> bool:
+        """`solo_length` is how many of the job's tokens `generate` has read, which the batch would read again."""
+        if not self._can_batch(job):
             return False
-        return len(job.ids) + job.tokens_left < self.max_batched_length
+        has_begun = job.new_token_count > 0
+        # Of a job that has begun only the prompt counts, so that a long reply alone keeps no job out of the batch.
+        if min(solo_length, job.prompt_length) > self.limits.step_tokens:
+            must_wait = len(self.jobs) - len(self.batched_jobs) > 1
+            return must_wait and not has_begun
+        if len(self.jobs) > 1:
+            return True
+        return not has_begun and any(job.ids[: len(ids)] == ids for ids in self.batched_histories)
 
     def _try_to_join_batch(self, request_id: str, job: Job) -> bool:
         """Put the job in the batch if it belongs there, and say whether it did."""
         with self.lock:
             manager = self.manager
-            if manager is None or job.is_done or not self._should_batch(job):
+            if manager is None or job.is_done or not self._should_batch(job, self.solo.known_length(job)):
                 return False
             if not self.is_batch_running:
                 self.is_batch_running = True
                 manager.start()
-                threading.Thread(target=self._watch_batch, args=(manager,), daemon=True).start()
+                threading.Thread(target=self._run_batch, daemon=True).start()
             self.batched_jobs[request_id] = job
+            if job.prompt_length > self.limits.step_tokens + OPENING_TOKENS:
+                self.batched_histories.append(job.ids[: job.prompt_length - OPENING_TOKENS])
             # The job cancels its request when it finishes, so the manager gets limits that it never reaches.
             manager.add_request(job.ids, request_id, max_new_tokens=job.tokens_left + 1, eos_token_id=-1)
             return True
 
-    def _watch_batch(self, manager: ContinuousBatchingManager) -> None:
-        """Stop the batch's thread once it is idle. Jobs that fail in the batch go on in `generate`."""
+    def _run_batch(self) -> None:
+        """Watch the batch. If it fails, as when memory runs out for a moment, set up a new one."""
+        manager = self.manager
+        if manager is None or self._watch_batch(manager):
+            return
+        del manager  # its pages must be freed before new ones are made
+        self.model.destroy_cached_continuous_batching_manager()
+        self.solo.history.clear()
+        wait = FIRST_RETRY_SECONDS
+        while self.manager is None and not self.closed.wait(wait):
+            gc.collect()
+            with suppress(Exception):
+                self._set_up_batching()
+            wait = min(2 * wait, LAST_RETRY_SECONDS)
+
+    def _watch_batch(self, manager: ContinuousBatchingManager) -> bool:
+        """Stop the batch's thread once it is idle, and return True. Jobs that fail in the batch go on in `generate`."""
         while manager.is_running():
             failure = manager.get_result(timeout=1)  # jobs cancel their requests, so any result is a failure
             with self.lock:
                 if failure:
                     self._move_out_of_batch(failure.request_id)
                     continue
-                is_healthy = self.manager is not None and not manager.background_thread_status.fatal_error
-                if is_healthy and not self.batched_jobs:
+                status = manager.background_thread_status
+                is_healthy = self.manager is not None and manager.is_running() and not status.fatal_error
+                if is_healthy and not self.batched_jobs and status.can_accept_new_requests() is None:
                     manager.stop(keep_for_next_session=True)
                     self.is_batch_running = False
-                    return
+                    return True
 
         # The batch's thread has died, or the engine is closing.
         with self.lock:
             self.manager = None
+            self.is_batch_running = False
+            self.batched_histories.clear()
             for request_id in list(self.batched_jobs):
                 self._move_out_of_batch(request_id)
         error = manager.background_thread_status.fatal_error
         if error:
-            note(f"Batching has failed, so requests now take turns: {summarize_error(error)}")
+            note(f"The batch has failed, and is being set up again. Requests now take turns: {summarize_error(error)}")
+        return False
 
     def _move_out_of_batch(self, request_id: str) -> None:
         job = self.batched_jobs.pop(request_id, None)
@@ -201,49 +267,37 @@ class Engine:
 
     @torch.no_grad()
     def _take_turn(self, request_id: str, job: Job, may_batch: bool) -> None:
+        def should_leave() -> bool:
+            return may_batch and self._should_batch(job, solo_length=len(job.ids))
+
         with failing_only([job]):
             if job.sampling.prompt_logprobs and not job.prompt_tokens and not job.is_done:
-                self._score_prompt(job)
+                self.solo.score_prompt(job)
             if not job.tokens_left:
                 job.finish("length")
             while not job.is_done:
                 if may_batch and self._try_to_join_batch(request_id, job):
                     return
-                self._generate(job, may_batch)
+                self.solo.generate(job, should_leave)
+        if job.has_failed:  # memory may have run out
+            self.solo.history.clear()
 
-    def _score_prompt(self, job: Job) -> None:
-        """Compute the prompt's log-probabilities, in chunks, so that a long prompt's logits are never held at once."""
-        tokens = [Token(job.ids[0])]  # nothing predicts the first token
-        cache = None
-        for chunk in torch.tensor([job.ids], device=self.device).split(LOGPROB_CHUNK_TOKENS, dim=1):
-            output = self.model(chunk, cache=cache, use_cache=True, **job.model_kwargs)
-            cache = output.cache
-            next_ids = job.ids[len(tokens) : len(tokens) + chunk.shape[1]]
-            tokens += with_logprobs(next_ids, output.logits[0, : len(next_ids)], job.sampling.top_logprobs or 0)
-        job.prompt_tokens = tokens
 
-        if job.tokens_left:  # the prompt's last logits give the first new token
-            last_logits = output.logits[:, -1]
-            job.append(int(job.sample(last_logits)), last_logits[0])
+def _lock_longrope(model: PreTrainedModel) -> list[RemovableHandle]:
+    """Let one thread at a time into the rotary embeddings that store the frequencies of the call at hand."""
+    lock = threading.RLock()
 
-    def _generate(self, job: Job, may_batch: bool) -> None:
-        """Run `generate` until the job is done, or should move to the batch."""
+    def acquire(*args: Any) -> None:
+        lock.acquire()
 
-        def should_stop(input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            stop = job.is_done or (may_batch and self._should_batch(job))
-            return input_ids.new_full((1,), stop, dtype=torch.bool)
+    def release(*args: Any) -> None:
+        lock.release()
 
-        input_ids = torch.tensor([job.ids], device=self.device)
-        sampler = SingleSampler(job)
-        self.model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            max_new_tokens=job.tokens_left,
-            logits_processor=LogitsProcessorList([sampler]),
-            stopping_criteria=[should_stop],
-            **on_device_of(self.model, job.model_kwargs),
-        )
-        sampler.flush()
+    hooks = []
+    for module in longrope_modules(model):
+        hooks.append(module.register_forward_pre_hook(acquire))
+        hooks.append(module.register_forward_hook(release, always_call=True))
+    return hooks
 
 
 def _run_in_new_thread(work: Callable[[], None]) -> None:

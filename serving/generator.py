@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer
 
+from ..base_chat import stop_token_ids
 from ..base_conversation import Messages
 from ..base_errors import require_positive
 from ..utils.models import input_device
+from .detokenizer import Detokenizer, Spelling
 from .prompts import ChatProcessor, ModelInputs, PromptEncoder
-from .reply import Reply, StopFilter
+from .reply import Reply, StopFilter, stop_strings_of
 from .sampling import MIN_TEMPERATURE, SEED_RANGE, Sampling
 
 if TYPE_CHECKING:
@@ -41,6 +44,8 @@ class TextGenerator:
         self.model = model
         self.tokenizer = tokenizer
         self.encoder = PromptEncoder(model.config, tokenizer, get_processor)
+        self.stop_ids = stop_token_ids(tokenizer, model.generation_config)
+        self.spelling = Spelling(tokenizer, self.stop_ids)
 
     def reply(
         self, prompt: str | Messages, sampling: Sampling, on_text: Callable[[str], None] | None = None
@@ -55,32 +60,35 @@ class TextGenerator:
 
         is_chat = not isinstance(prompt, str)
         turn_stops = self.encoder.turn_stops if is_chat else []
-        stops = [*sampling.stop, *turn_stops]
-        streamer = ReplyStreamer(self.tokenizer, StopFilter(stops, strip_leading_spaces=bool(turn_stops)), on_text)
+        stops = [*sampling.stop, *turn_stops, *stop_strings_of(self.model.generation_config)]
+        stop_filter = StopFilter(stops, strip_leading_spaces=bool(turn_stops))
+        streamer = ReplyStreamer(Detokenizer(self.spelling, continues_prompt=not is_chat), stop_filter, on_text)
         if is_chat:
-            streamer.keep_only_content(prompt_ids)
+            streamer.keep_only_content(self.tokenizer, prompt_ids)
 
         ids = self.model.generate(
             **inputs,
             max_new_tokens=min(sampling.max_new_tokens, self.encoder.context_length - len(prompt_ids)),
             streamer=streamer,
-            **self._stopping_options(stops),
+            **self._stopping_options(stop_filter),
             **_sampling_options(sampling),
         )
         return GeneratedReply(text=streamer.text, inputs=inputs, ids=ids)
 
-    def _stopping_options(self, stops: list[str]) -> dict[str, Any]:
-        """The arguments of `generate` that end a reply. The tokenizer's EOS stands in for ids that the model lacks."""
-        config = self.model.generation_config
-        options: dict[str, Any] = {"pad_token_id": config.pad_token_id}
-        if config.pad_token_id is None:
-            options["pad_token_id"] = self.tokenizer.eos_token_id
-        if config.eos_token_id is None:
-            options["eos_token_id"] = self.tokenizer.eos_token_id
-        if stops:
-            options["stop_strings"] = stops
-            options["tokenizer"] = self.tokenizer
-        return options
+    def _stopping_options(self, stop_filter: StopFilter) -> dict[str, Any]:
+        """The arguments of `generate` that end a reply. The tokenizer's EOS stands in for a missing pad token."""
+
+        def has_stopped(input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return input_ids.new_full((1,), stop_filter.has_stopped, dtype=torch.bool)
+
+        pad_token_id = self.model.generation_config.pad_token_id
+        eos_ids = self.stop_ids + self.spelling.marker_ids(stop_filter.stops)
+        return {
+            "pad_token_id": self.tokenizer.eos_token_id if pad_token_id is None else pad_token_id,
+            "eos_token_id": eos_ids or None,
+            "stop_strings": None,  # the filter has those of the generation config
+            "stopping_criteria": [has_stopped],
+        }
 
 
 def _sampling_options(sampling: Sampling) -> dict[str, Any]:
@@ -95,28 +103,40 @@ def _sampling_options(sampling: Sampling) -> dict[str, Any]:
     return options
 
 
-class ReplyStreamer(TextStreamer):
+class ReplyStreamer(BaseStreamer):
     """Decodes the tokens that `generate` makes. It collects the reply in `text`, and hands each piece to `on_text`."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, stop_filter: StopFilter, on_text: Callable[[str], None] | None = None
+        self, detokenizer: Detokenizer, stop_filter: StopFilter, on_text: Callable[[str], None] | None = None
     ) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.detokenizer = detokenizer
         self.stop_filter = stop_filter
         self.on_text = on_text
         self.parser: ResponseParser | None = None
+        self.has_seen_prompt = False
         self.text = ""
 
-    def keep_only_content(self, prompt_ids: Tensor) -> None:
+    def keep_only_content(self, tokenizer: PreTrainedTokenizerBase, prompt_ids: Tensor) -> None:
         """Leave out reasoning and tool calls, if the tokenizer has a `response_template` that finds them in a reply."""
-        if getattr(self.tokenizer, "response_template", None):
-            self.parser = self.tokenizer.get_response_parser(prefix=self.tokenizer.decode(prompt_ids))
-            self.decode_kwargs["skip_special_tokens"] = False  # they mark the reply's parts
+        if getattr(tokenizer, "response_template", None):
+            self.parser = tokenizer.get_response_parser(prefix=tokenizer.decode(prompt_ids))
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+    def put(self, value: Tensor) -> None:
+        """`generate` calls this with the prompt, and then with each step's tokens."""
+        if not self.has_seen_prompt:
+            self.has_seen_prompt = True
+            return
+        for token_id in value.flatten().tolist():
+            self._add_text(self.detokenizer.add(token_id, show_markers=self.parser is not None), is_last=False)
+
+    def end(self) -> None:
+        """`generate` calls this after the last token."""
+        self._add_text(self.detokenizer.finish(), is_last=True)
+
+    def _add_text(self, text: str, is_last: bool) -> None:
         if self.parser is not None:
-            text = self._parse_content(self.parser, text, stream_end)
-        piece = self.stop_filter.push(text, is_last=stream_end)
+            text = self._parse_content(self.parser, text, is_last)
+        piece = self.stop_filter.push(text, is_last)
         if self.on_text is not None:
             self.on_text(piece)
         self.text += piece
@@ -131,6 +151,4 @@ class ReplyStreamer(TextStreamer):
         for event in events:
             if event["type"] == "region_chunk" and event["field"] == "content":
                 content += event["text"]
-        for token in self.tokenizer.all_special_tokens:
-            content = content.replace(token, "")
-        return content
+        return self.detokenizer.without_markers(content)

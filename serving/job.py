@@ -21,6 +21,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ..base_errors import InputError
+from .constraint import Constraint
 from .prompts import ModelInputs
 from .reply import FinishReason, Token
 from .sampling import Gates, Sampling
@@ -39,20 +41,30 @@ class Job:
     Attributes:
         ids: The prompt's tokens and the new ones.
         model_kwargs: What else the model takes: the tensors of any media, and the request's own gates.
+        constraint: The grammar that the reply is held to, if any.
         events: Each new token, and at last the reason for the end or an error.
         prompt_tokens: The prompt with its log-probabilities, if those were asked for.
     """
 
-    def __init__(self, prompt_ids: list[int], sampling: Sampling, media: ModelInputs | None = None) -> None:
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        media: ModelInputs | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
         self.ids = list(prompt_ids)
         self.prompt_length = len(prompt_ids)
         self.sampling = sampling
+        self.constraint = constraint
+        self.has_media = bool(media)
         self.model_kwargs: dict[str, Tensor | Gates] = dict(media or {})
         if sampling.gates is not None:
             self.model_kwargs["gates"] = sampling.gates
         self.new_token_counts: Counter[int] = Counter()
         self.prompt_tokens: list[Token] = []
         self.is_done = False
+        self.has_failed = False
 
         # An asyncio queue is not thread-safe, so events wait in `unsent` until `emit` has the loop move them over.
         self.loop = asyncio.get_running_loop()
@@ -77,7 +89,7 @@ class Job:
     @property
     def needs_history(self) -> bool:
         """Whether the choice of a token depends on the tokens so far, other than through the logits."""
-        if self.sampling.has_penalties:
+        if self.sampling.has_penalties or self.constraint is not None:
             return True
         return any(type(processor) not in HISTORY_FREE_PROCESSORS for processor in self.processors)
 
@@ -100,6 +112,8 @@ class Job:
         if biases:
             amounts = copy_to_device(list(biases.values()), scores.device).float().expand(len(scores), -1)
             scores = scores.index_add(1, copy_to_device(list(biases), scores.device), amounts)
+        if self.constraint is not None:  # first, so that top-k and top-p choose among the allowed tokens
+            scores = self.constraint.mask(scores)
         if self.processors:
             history = copy_to_device([self.ids], scores.device) if self.needs_history else None
             scores = self.processors(history, scores)
@@ -131,6 +145,8 @@ class Job:
         """
         if token_id == NO_TOKEN:
             self.finish(RuntimeError("The model's probabilities are not numbers."))
+        if self.constraint is not None and not self.is_done:
+            self._advance(self.constraint, token_id)
         if self.is_done:
             return
         self.ids.append(token_id)
@@ -147,10 +163,18 @@ class Job:
         elif self.new_token_count == 1:
             emit([self])
 
+    def _advance(self, constraint: Constraint, token_id: int) -> None:
+        try:
+            constraint.advance(token_id)
+        except InputError as error:
+            # The model's `forced_eos_token_id` overrules the grammar at the last token.
+            self.finish("length" if self.tokens_left == 1 else error)
+
     def finish(self, reason: FinishReason | Exception) -> None:
         """Make no more tokens, and tell the event loop why."""
         if not self.is_done:
             self.is_done = True
+            self.has_failed = isinstance(reason, Exception)
             self.unsent.append(reason)
             emit([self])
 

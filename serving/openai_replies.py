@@ -1,35 +1,36 @@
 """Writes replies as the `choices` of OpenAI's responses, whole or as the chunks of a stream. server.py sends them."""
 
-import uuid
+import secrets
+import string
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from ..fusing.vocabulary import Vocabulary
+from .detokenizer import Spelling
 from .job import Job
 from .reply import ParsedCall, Reply, Token
 from .reply_decoder import ReplyDecoder
 
 JSONObject = dict[str, Any]
+CALL_ID_LENGTH = 9  # the client sends the id back, and Mistral's templates take only nine letters or digits
 
 
 class TokenNames:
     """How tokens appear in OpenAI's log-probabilities."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.token_bytes = vocabulary.spelling  # by id. A special token has none
-        self.special_names = {token_id: name for name, token_id in vocabulary.special.items()}
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
 
     def name(self, token_id: int) -> str:
         """The token's text, or its bytes in hexadecimal if they are only part of a character."""
-        token_bytes = self.token_bytes[token_id]
+        token_bytes = self.spelling.bytes_of(token_id)
         try:
-            return self.special_names.get(token_id) or token_bytes.decode()
+            return self.spelling.markers.get(token_id) or token_bytes.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
     def count_characters(self, token_id: int) -> int:
         """How many characters begin in the token. In UTF-8, a byte 10xxxxxx only continues a character."""
-        return sum(byte >> 6 != 0b10 for byte in self.token_bytes[token_id])
+        return sum(byte >> 6 != 0b10 for byte in self.spelling.bytes_of(token_id))
 
 
 class Choice(ABC):
@@ -83,7 +84,7 @@ class ChatChoice(Choice):
 
     def _write_call(self, call: ParsedCall) -> JSONObject:
         fields: JSONObject = {
-            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "id": "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH)),
             "type": "function",
             "function": {"name": call.name, "arguments": call.arguments},
         }
@@ -98,7 +99,7 @@ class ChatChoice(Choice):
         return fields
 
     def _write_logprob(self, token_id: int, logprob: float | None) -> JSONObject:
-        token_bytes = list(self.names.token_bytes[token_id])
+        token_bytes = list(self.names.spelling.bytes_of(token_id))
         return {"token": self.names.name(token_id), "logprob": logprob, "bytes": token_bytes or None}
 
 

@@ -1,31 +1,39 @@
 """Reads OpenAI's two kinds of request for the server: completions and chat completions.
 
-Each parameter works as OpenAI's reference says, or is refused by name. A request is turned into three things: its
-prompts as tokens, the settings for sampling, and the format in which its replies are decoded.
+Each parameter works as OpenAI's reference says, or is refused by name. A request is turned into its prompts as
+tokens, the settings for sampling, the replies that it allows, and the format in which those are decoded.
 """
 
 import json
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from http import HTTPStatus
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from ..base_config import require
-from ..base_conversation import Conversation, Message, Tool, ToolCall, read_tool_call
+from ..base_conversation import Conversation, Message, Tool, ToolCall, read_tool_call, text_of
 from ..base_errors import summarize_error
+from ..base_tool_calls import tool_options
+from ..utils.console import note
 from ..utils.models import seams_of
-from .prompts import ModelInputs, PromptEncoder
-from .reply_decoder import ReplyFormat, find_response_template
-from .requests import MAX_NEW_TOKENS, read_messages, read_parameters, read_stops, read_text
+from .grammar import AllowedReplies, JsonShape
+from .markup import ReplyMarkup
+from .openai_tools import NamedToolChoice, ResponseFormat, StrictModel, ToolDefinition
+from .prompts import ModelInputs, PromptEncoder, TooLongError
+from .reply_decoder import ReplyFormat
+from .requests import read_messages, read_parameters, read_stops, read_text
 from .sampling import Sampling
 
-DEFAULT_MAX_TOKENS = 1024
 # What a message may hold besides its role and content.
 EXTRA_MESSAGE_FIELDS: dict[str, type] = {"name": str, "tool_call_id": str, "reasoning_content": str, "tool_calls": list}
+# `parsed` repeats the content. OpenAI's client adds it to the replies of `parse`, which programs then send back.
+SKIPPED_MESSAGE_FIELDS = ("role", "content", "parsed")
 ERROR_TYPES = {HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error", HTTPStatus.INTERNAL_SERVER_ERROR: "server_error"}
 
 
@@ -52,7 +60,9 @@ def checking(param: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:  # JSON that is nested too deeply raises the second
-        raise APIError(f"{param}: {summarize_error(error)}", param) from None
+        is_too_long = isinstance(error, TooLongError) and param in ("prompt", "messages", "tools")
+        code = "context_length_exceeded" if is_too_long else None
+        raise APIError(f"{param}: {summarize_error(error)}", param, code=code) from None
 
 
 class EncodedPrompt(NamedTuple):
@@ -68,12 +78,6 @@ class EncodedPrompt(NamedTuple):
         return cls(inputs["input_ids"][0].tolist(), media)
 
 
-class StrictModel(BaseModel):
-    """A JSON object that may have no unknown keys, and whose values are not converted to other types."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-
 class StreamOptions(StrictModel):
     """A request's `stream_options`."""
 
@@ -85,7 +89,7 @@ class GenerationRequest(StrictModel):
     """What both kinds of request share. A setting that is left out is taken from the model's generation config."""
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=0, le=MAX_NEW_TOKENS)
+    max_tokens: int | None = Field(None, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -97,6 +101,7 @@ class GenerationRequest(StrictModel):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str = ""  # it names the caller, and changes no reply
+    stop_token_ids: list[int] = []  # an addition of vLLM's
     # An addition of Transformers' own server. Here it holds the parameters of the endpoint's handler, as JSON.
     generation_config: str = "{}"
 
@@ -117,8 +122,11 @@ class GenerationRequest(StrictModel):
             problem = "This server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
             raise APIError(f"{'.'.join(path)}: {problem}.", path[0]) from None
 
-    def sampling(self, encoder: PromptEncoder) -> Sampling:
-        """The settings for the request's replies. Those in `generation_config` win over OpenAI's."""
+    def sampling(self, encoder: PromptEncoder, default_max_tokens: int | None) -> Sampling:
+        """The settings for the request's replies. Those in `generation_config` win over OpenAI's.
+
+        The caller holds `max_new_tokens` to what the context has room for.
+        """
         with checking("stop"):
             stops = read_stops(self.stop)
         with checking("generation_config"):
@@ -128,13 +136,19 @@ class GenerationRequest(StrictModel):
         logit_bias = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
         with checking("logit_bias"):
             _check_token_ids(list(logit_bias), encoder)
+        with checking("stop_token_ids"):
+            _check_token_ids(self.stop_token_ids, encoder)
+        max_tokens = self._max_new_tokens()
+        if max_tokens is None:
+            max_tokens = default_max_tokens or sys.maxsize
 
         sampling = Sampling(
-            max_new_tokens=self._max_new_tokens(),
+            max_new_tokens=max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             seed=self.seed,
             stop=stops,
+            stop_token_ids=frozenset(self.stop_token_ids),
             logit_bias=logit_bias,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -145,11 +159,15 @@ class GenerationRequest(StrictModel):
             sampling = replace(sampling, do_sample=True)
         return sampling
 
-    def _max_new_tokens(self) -> int:
-        return DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
+    def _max_new_tokens(self) -> int | None:
+        return self.max_tokens
+
+    def allowed_replies(self, markup: ReplyMarkup) -> AllowedReplies | None:
+        """What the replies are to be held to. None if they are free."""
+        return None
 
     @abstractmethod
-    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
+    def reply_format(self, encoder: PromptEncoder, markup: ReplyMarkup, stops: list[str]) -> ReplyFormat:
         """How to decode the replies, which end at the request's `stops`."""
 
     @abstractmethod
@@ -157,7 +175,7 @@ class GenerationRequest(StrictModel):
         """The prompts as they were sent, unchecked. Each gets `n` replies."""
 
     @abstractmethod
-    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
+    def encode_prompts(self, encoder: PromptEncoder, markup: ReplyMarkup) -> list[EncodedPrompt]:
         """Check and encode the prompts. With media, this can take long."""
 
 
@@ -170,13 +188,14 @@ class CompletionRequest(GenerationRequest):
     best_of: int | None = None
     suffix: Literal[""] = ""
 
-    def sampling(self, encoder: PromptEncoder) -> Sampling:
+    def sampling(self, encoder: PromptEncoder, default_max_tokens: int | None) -> Sampling:
         with checking("best_of"):
             require(self.best_of in (None, self.n), "It must equal n, since no reply is discarded.")
         prompt_logprobs = self.echo and self.logprobs is not None
-        return replace(super().sampling(encoder), top_logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
+        sampling = super().sampling(encoder, default_max_tokens)
+        return replace(sampling, top_logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
-    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
+    def reply_format(self, encoder: PromptEncoder, markup: ReplyMarkup, stops: list[str]) -> ReplyFormat:
         return ReplyFormat(stops, continues_prompt=True)
 
     def raw_prompts(self) -> list[Any]:
@@ -184,7 +203,7 @@ class CompletionRequest(GenerationRequest):
             return self.prompt
         return [self.prompt]
 
-    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
+    def encode_prompts(self, encoder: PromptEncoder, markup: ReplyMarkup) -> list[EncodedPrompt]:
         with checking("prompt"):
             return [_encode_completion_prompt(prompt, encoder) for prompt in self.raw_prompts()]
 
@@ -192,8 +211,8 @@ class CompletionRequest(GenerationRequest):
 def _encode_completion_prompt(prompt: object, encoder: PromptEncoder) -> EncodedPrompt:
     if not isinstance(prompt, list):
         return EncodedPrompt.from_inputs(encoder.encode(read_text(prompt, "The prompt")))
-    max_length = encoder.context_length - 1
-    require(1 <= len(prompt) <= max_length, f"A prompt has from 1 to {max_length:,} tokens.")
+    require(len(prompt) > 0, "The prompt is empty.")
+    encoder.require_room(len(prompt))
     _check_token_ids(prompt, encoder)
     return EncodedPrompt(prompt, media={})
 
@@ -202,28 +221,6 @@ def _check_token_ids(ids: list[Any], encoder: PromptEncoder) -> None:
     vocab_size = encoder.vocab_size
     are_known = all(type(token_id) is int and 0 <= token_id < vocab_size for token_id in ids)
     require(are_known, f"The model's tokens are 0 to {vocab_size - 1}.")
-
-
-class FunctionDefinition(StrictModel):
-    """A function that the model may call."""
-
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: Literal[False] | None = None  # nothing here holds a call's arguments to their schema
-
-
-class ToolDefinition(StrictModel):
-    """An entry in a request's `tools`."""
-
-    type: Literal["function"]
-    function: FunctionDefinition
-
-
-class ResponseFormat(StrictModel):
-    """A request's `response_format`. Only plain text is supported."""
-
-    type: Literal["text"]
 
 
 class TemplateOptions(StrictModel):
@@ -236,11 +233,11 @@ class ChatRequest(GenerationRequest):
     """A request to `/v1/chat/completions`."""
 
     messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_NEW_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: list[ToolDefinition] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
@@ -253,39 +250,53 @@ class ChatRequest(GenerationRequest):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
 
-    def sampling(self, encoder: PromptEncoder) -> Sampling:
+    def sampling(self, encoder: PromptEncoder, default_max_tokens: int | None) -> Sampling:
         with checking("top_logprobs"):
             require(self.logprobs or not self.top_logprobs, "It needs `logprobs` to be true.")
-        return replace(super().sampling(encoder), top_logprobs=self.top_logprobs if self.logprobs else None)
+        sampling = super().sampling(encoder, default_max_tokens)
+        return replace(sampling, top_logprobs=self.top_logprobs if self.logprobs else None)
 
-    def _max_new_tokens(self) -> int:
-        return self.max_completion_tokens or super()._max_new_tokens()
+    def _max_new_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
-    def reply_format(self, encoder: PromptEncoder, stops: list[str]) -> ReplyFormat:
-        template = find_response_template(encoder.tokenizer, encoder.config)
-        tools = self._offered_tools()
-        if tools:
-            with checking("tools"):
-                finds_calls = template is not None and "tool_calls" in template["fields"]
-                require(finds_calls, "The tokenizer has no `response_template` that finds calls in a reply.")
+    def allowed_replies(self, markup: ReplyMarkup) -> AllowedReplies | None:
+        answer = self._answer_shape()
+        must_call = self.tool_choice not in ("auto", "none")
+        functions = [tool.function for tool in self.tools] if self._offered_tools(markup) else []
+        if isinstance(self.tool_choice, NamedToolChoice):
+            functions = [function for function in functions if function.name == self.tool_choice.function.name]
+        if must_call:
+            with checking("tool_choice"):
+                require(markup.calls is not None, "The model's chat template does not show how it writes a call.")
+                require(len(functions) > 0, "It asks for a function that `tools` does not have.")
+        if answer is None and not must_call and not any(function.strict for function in functions):
+            return None
+        shapes = {function.name: function.shape() for function in functions}
+        # A call that is forced by name is made exactly once.
+        may_call_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedToolChoice)
+        return AllowedReplies(answer, shapes, must_call, may_call_several)
+
+    def reply_format(self, encoder: PromptEncoder, markup: ReplyMarkup, stops: list[str]) -> ReplyFormat:
+        tools = self._offered_tools(markup)
         return ReplyFormat(
             stops=[*stops, *encoder.turn_stops],
             strip_leading_spaces=not encoder.has_chat_template,
-            template=template,
+            template=markup.template,
+            calls=markup.calls if tools else None,
             tools=tools,
             ends_at_first_call=not self.parallel_tool_calls,
+            is_json=self._answer_shape() is not None,
         )
 
     def raw_prompts(self) -> list[Any]:
         return [self.messages]
 
-    def encode_prompts(self, encoder: PromptEncoder) -> list[EncodedPrompt]:
-        tools = self._offered_tools()
-        if tools:
-            with checking("tools"):
-                _require_in_template("tools", encoder)
-                _check_as_text(tools, "The list of tools")
+    def encode_prompts(self, encoder: PromptEncoder, markup: ReplyMarkup) -> list[EncodedPrompt]:
+        tools = self._offered_tools(markup)
+        with checking("tools"):
+            _check_as_text(tools, "The list of tools")
         options = self.chat_template_kwargs.model_dump(exclude_none=True)
+        options.update(tool_options(encoder.tokenizer, tools))
         if self.reasoning_effort is not None:
             with checking("reasoning_effort"):
                 _require_in_template("reasoning_effort", encoder)
@@ -294,37 +305,56 @@ class ChatRequest(GenerationRequest):
         with checking("messages"):
             messages = []
             for message, raw_message in zip(read_messages(self.messages), self.messages, strict=True):
-                messages.append(cast(Message, {**message, **_read_extra_fields(raw_message, encoder)}))
+                messages.append(_with_extra_fields(message, raw_message, encoder, markup))
             inputs = encoder.encode_conversation(Conversation(messages, tools, options))
         return [EncodedPrompt.from_inputs(inputs)]
 
-    def _offered_tools(self) -> list[Tool] | None:
+    def _answer_shape(self) -> JsonShape | None:
+        with checking("response_format"):
+            return self.response_format.shape() if self.response_format else None
+
+    def _offered_tools(self, markup: ReplyMarkup) -> list[Tool] | None:
+        """The tools that the model is told about. Chat front ends send theirs to every model, so that is no error."""
         if self.tool_choice == "none" or not self.tools:
             return None
-        return [tool.model_dump(exclude_none=True) for tool in self.tools]
+        if not markup.finds_calls:
+            _note_once("A request offers tools. The model's chat template has none, so it answers without them.")
+            return None
+        return [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools]
 
 
-def _read_extra_fields(message: dict[str, Any], encoder: PromptEncoder) -> dict[str, Any]:
-    """Check what a message holds besides its role and content."""
+_note_once = cache(note)
+
+
+def _with_extra_fields(
+    message: Message, raw_message: dict[str, Any], encoder: PromptEncoder, markup: ReplyMarkup
+) -> Message:
+    """Check what a message holds besides its role and content, and add that to the checked `message`."""
     # Clients send earlier replies back with all of their fields, so empty ones are skipped.
-    fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
+    fields = {name: value for name, value in raw_message.items() if value and name not in SKIPPED_MESSAGE_FIELDS}
     _check_as_text(fields, "A message")
     for name, value in fields.items():
         require(name in EXTRA_MESSAGE_FIELDS, f"A message's {name!r:.40} is not supported.")
         require(isinstance(value, EXTRA_MESSAGE_FIELDS[name]), f"A message's `{name}` has the wrong type.")
-        # A tool's result may name its function. Nothing is lost if the template leaves that out.
-        if name == "tool_calls" or (name == "name" and message["role"] != "tool"):
-            _require_in_template(name, encoder)
-    if "tool_calls" in fields:
-        fields["tool_calls"] = [_read_call(call) for call in fields["tool_calls"]]
-    return fields
+    # A tool's result may name its function. Nothing is lost if the template leaves that out.
+    if "name" in fields and message["role"] != "tool":
+        _require_in_template("name", encoder)
+
+    calls = [_read_call(call) for call in fields.pop("tool_calls", [])]
+    if calls and markup.calls is not None and not markup.calls.is_rendered:
+        fields["content"] = text_of(message["content"]) + markup.calls.write([call["function"] for call in calls])
+    elif calls:
+        _require_in_template("tool_calls", encoder)
+        fields["tool_calls"] = calls
+    return cast(Message, {**message, **fields})
 
 
 def _read_call(call: Any) -> ToolCall:
     function = call.get("function") if isinstance(call, dict) else None
     is_complete = isinstance(function, dict) and "name" in function and "arguments" in function
     require(is_complete, "A call needs a name and arguments.")
-    return read_tool_call(call)
+    # A client that joins up a streamed call without arguments is left with an empty string.
+    return read_tool_call(call, lambda text: json.loads(text.strip() or "{}"))
 
 
 def _require_in_template(name: str, encoder: PromptEncoder) -> None:

@@ -1,6 +1,7 @@
 """Turns a prompt into a model's inputs, for `TextGenerator` and for the server.
 
-A prompt is a text, which the model continues, or a conversation, which goes through its chat template.
+A prompt is a text, which the model continues, or a conversation, which goes through its chat template. A special token
+in a text is that token, since the text may be in the chat format already. In a message it is ordinary text.
 """
 
 import sys
@@ -12,12 +13,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..base_chat import PLAIN_STOP, PLAIN_TEMPLATE, bos_ids, encode, encode_text, render_conversation
+from ..base_chat import PLAIN_STOP, PLAIN_TEMPLATE, encode, encode_raw, render_conversation
 from ..base_conversation import Conversation, Message, Messages
 from ..base_errors import InputError
 from ..utils.models import context_length, modalities, require_in_vocabulary, require_towers
 
 ModelInputs = dict[str, Tensor]  # `input_ids` and `attention_mask`, each [1, tokens], and the tensors of any media
+
+
+class TooLongError(InputError):
+    """The prompt does not fit. A client that is told so may shorten its chat, and try again."""
 
 
 class ChatProcessor(Protocol):
@@ -58,13 +63,20 @@ class PromptEncoder:
         """Take no more than `max_tokens`, even if the model can read more."""
         self.context_length = min(self.context_length, max_tokens)
 
+    def require_room(self, prompt_length: int) -> None:
+        """Refuse a prompt after which not one token fits."""
+        if prompt_length >= self.context_length:
+            raise TooLongError(
+                f"The prompt has {prompt_length:,} tokens, and the model reads at most {self.context_length:,} in all."
+            )
+
     def encode(self, prompt: str | Messages) -> ModelInputs:
         """The inputs for a text or for a list of messages."""
         if not isinstance(prompt, str):
             return self.encode_conversation(Conversation(prompt))
         if not prompt:
             raise InputError("The prompt is empty.")
-        return self._as_inputs(bos_ids(self.tokenizer) + encode_text(self.tokenizer, prompt))
+        return self._as_inputs(encode_raw(self.tokenizer, prompt))
 
     def encode_conversation(self, conversation: Conversation) -> ModelInputs:
         """The inputs for a conversation, up to where the assistant begins to speak."""
@@ -97,10 +109,7 @@ class PromptEncoder:
     def _as_inputs(self, ids: list[int]) -> ModelInputs:
         """Check that the model can read these tokens and add at least one, and make a batch of one row."""
         require_in_vocabulary(max(ids), self.config)
-        if len(ids) >= self.context_length:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens, and the model reads at most {self.context_length:,} in all."
-            )
+        self.require_room(len(ids))
         return {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
 
 

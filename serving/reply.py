@@ -7,6 +7,8 @@ reply_decoder.py, for the server.
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from transformers import GenerationConfig
+
 FinishReason = Literal["stop", "length", "tool_calls"]  # as OpenAI's API names them
 
 
@@ -42,6 +44,12 @@ class Reply:
         return not (self.text or self.reasoning or self.tool_calls or self.tokens or self.finish_reason)
 
 
+def stop_strings_of(config: GenerationConfig) -> list[str]:
+    """The stop strings of a model's generation config, which has one, several or none."""
+    stops = config.stop_strings or []
+    return [stops] if isinstance(stops, str) else list(stops)
+
+
 class StopFilter:
     """Takes a reply's text piece by piece, and releases it up to the first stop string.
 
@@ -63,13 +71,17 @@ class StopFilter:
 
     def push(self, piece: str, is_last: bool) -> str:
         """Add a piece, and return the text that can now be shown. That may be none."""
+        if self.has_stopped:
+            return ""
         self.received += piece
         if self.strip_whitespace:
             self.received = self.received.lstrip()
         elif self.strip_leading_spaces:
             self.received = self.received.lstrip(" ")
 
-        stop_positions = [self.received.index(stop) for stop in self.stops if stop in self.received]
+        # No stop string begins in the text that has been released.
+        positions = [self.received.find(stop, self.released_length) for stop in self.stops]
+        stop_positions = [position for position in positions if position >= 0]
         self.has_stopped = bool(stop_positions)
         if self.has_stopped:
             text = self.received[: min(stop_positions)]

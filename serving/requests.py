@@ -18,7 +18,7 @@ from ..base_conversation import REQUEST_PARTS, MediaPart, Messages, Part, read_p
 from ..base_errors import InputError
 from ..utils.models import seams_of
 from .generator import TextGenerator
-from .prompts import ChatProcessor
+from .prompts import ChatProcessor, TooLongError
 from .sampling import Sampling
 
 MAX_MESSAGES = 256
@@ -27,9 +27,9 @@ MAX_MEDIA_ITEMS = 16
 MAX_MEDIA_BYTES = 50_000_000  # in all
 MAX_ENCODED_MEDIA = 1.4 * MAX_MEDIA_BYTES  # base64 takes four characters for three bytes, and may have line breaks
 MAX_PROMPT_TOKENS = 32_768
-MAX_NEW_TOKENS = 4096
-MAX_STOPS = 4
-MAX_STOP_CHARACTERS = 64
+MAX_NEW_TOKENS = 4096  # for the handler and the page. The server's `max_tokens` has no limit but the context
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 256
 MAX_GATE = 10
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -92,7 +92,7 @@ def read_text(text: object, subject: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{subject} should be a string.")
     if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{subject} is past the limit of {MAX_CHARACTERS:,} characters.")
+        raise TooLongError(f"{subject} is past the limit of {MAX_CHARACTERS:,} characters.")
     if text.encode(errors="replace").decode() != text:  # JSON can hold such a string, and a tokenizer cannot take it
         raise InputError(f"{subject} holds half of a surrogate pair.")
     return text
@@ -101,7 +101,7 @@ def read_text(text: object, subject: str) -> str:
 def read_messages(raw_messages: list[Any]) -> Messages:
     """Rebuild a conversation from nothing but its roles, its text and its decoded media."""
     if len(raw_messages) > MAX_MESSAGES:
-        raise InputError(f"A conversation is limited to {MAX_MESSAGES} messages.")
+        raise TooLongError(f"A conversation is limited to {MAX_MESSAGES} messages.")
     messages: Messages = []
     all_parts: list[Part] = []
     for message in raw_messages:
@@ -197,7 +197,7 @@ def read_stops(value: object) -> list[str]:
     raw_stops = value if isinstance(value, list) else [value]
     stops = [read_text(stop, "stop") for stop in raw_stops]
     if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stops):
-        raise InputError(f"stop takes {MAX_STOPS} strings of up to {MAX_STOP_CHARACTERS} characters.")
+        raise InputError(f"stop takes up to {MAX_STOPS} strings, of 1 to {MAX_STOP_CHARACTERS} characters.")
     return stops
 
 

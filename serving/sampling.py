@@ -29,6 +29,7 @@ class Sampling:
     gates: Gates | None = None
 
     # These come from OpenAI's API, and only the server's jobs apply them.
+    stop_token_ids: frozenset[int] = frozenset()  # the reply ends with any of these, as with the model's EOS
     logit_bias: dict[int, float] = field(default_factory=dict)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0

@@ -5,12 +5,13 @@ engine.py (the model).
 """
 
 import gc
+import ipaddress
 import os
 import socket
 from contextlib import closing
 from functools import cache
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..base_errors import InputError, require_positive, summarize_error
 from ..checkpoints.loading import load_model, media_processor
@@ -19,6 +20,18 @@ from ..utils.console import note
 from ..utils.files import PathLike
 from .prompts import PromptEncoder
 from .sampling import Gates
+
+SHUTDOWN_SECONDS = 10  # how long open requests may go on after SIGTERM or Ctrl-C
+# Settings of a generation config that the server cannot follow, each with the value at which it has no effect.
+UNFOLLOWED_SETTINGS = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "max_time": None,
+    "token_healing": False,
+}
 
 
 def serve(
@@ -30,6 +43,7 @@ def serve(
     device: str | None = None,
     dtype: str | None = None,
     api_key: str | None = None,
+    no_api_key: bool = False,
     max_requests: int = 256,
 ) -> None:
     """Answer OpenAI's chat completions and completions, under the name `model`, until interrupted.
@@ -41,12 +55,12 @@ def serve(
         gates: For a fusion, how much to scale what its donors do: one number, or one for each seam by name.
         device: Where the model runs. By default, the GPUs if there are any.
         dtype: The dtype in which the model runs.
-        api_key: A key that clients must send.
+        api_key: A key that clients must send. Any address but loopback needs one, or else `no_api_key`.
+        no_api_key: Let whoever can reach the address use the model.
         max_requests: How many replies may be in progress or waiting. Further requests get a 429.
     """
     require_positive(max_requests=max_requests)
-    if api_key is not None and (not api_key or not api_key.isascii() or api_key != api_key.strip()):
-        raise InputError("api_key must be ASCII, not empty, and without spaces at its ends.")
+    check_access(host, api_key, no_api_key)
     try:
         import uvicorn
 
@@ -67,11 +81,43 @@ def serve(
         closing(Engine(load_model(source), source.generation_config())) as engine,
     ):
         application = build_app(Service(name, engine, encoder, max_requests), api_key)
+        _note_unfollowed_settings(engine.defaults)
         if engine.why_unbatched:
             note(f"Requests will take turns. {engine.why_unbatched}")
         note(f"Serving {name} at http://{host}:{listener.getsockname()[1]}/v1")
         gc.freeze()  # or each full collection would walk the model and all that was imported
-        uvicorn.Server(uvicorn.Config(application, log_level="warning", lifespan="off")).run([listener])
+        config = uvicorn.Config(
+            application, log_level="warning", lifespan="off", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        )
+        uvicorn.Server(config).run([listener])
+
+
+def check_access(host: str, api_key: str | None, no_api_key: bool) -> None:
+    """Refuse a key that no client could send, and a server that would be open to others by oversight."""
+    if api_key is not None and no_api_key:
+        raise InputError("There is an API key, and also --no-api-key. Give only one of them.")
+    if api_key is not None and (not api_key or not api_key.isascii() or api_key != api_key.strip()):
+        raise InputError(
+            "The API key (api_key, or OBLIVION_API_KEY) must be ASCII, not empty, and without spaces at its ends."
+        )
+    if api_key is None and not no_api_key and not _is_loopback(host):
+        raise InputError(
+            f"Whoever can reach {host or 'this machine'} could use the model. Give a key with --api-key, or pass "
+            "--no-api-key if that is what you want."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # it is a name
+        return host == "localhost"
+
+
+def _note_unfollowed_settings(config: GenerationConfig) -> None:
+    names = [name for name, off in UNFOLLOWED_SETTINGS.items() if getattr(config, name, None) not in (None, off)]
+    if names:
+        note(f"The server does not follow these settings of the model's generation config: {', '.join(names)}.")
 
 
 def open_listener(host: str, port: int) -> socket.socket:

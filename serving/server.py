@@ -3,6 +3,7 @@
 It is an ASGI application, which serve.py runs. The answers come from service.py.
 """
 
+import asyncio
 import json
 import secrets
 from http import HTTPStatus
@@ -14,7 +15,7 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from transformers.cli.serving.utils import CancelOnDisconnect, RequestIdMiddleware
 
 from ..base_errors import summarize_error
@@ -25,6 +26,7 @@ from .requests import MAX_MEDIA_BYTES
 from .service import Service
 
 MAX_BODY_BYTES = 2 * MAX_MEDIA_BYTES  # room for the media as base64, and for the text
+STALL_SECONDS = 30  # a client that sends nothing of its body, or reads nothing of its stream, for so long is dropped
 
 
 def build_app(service: Service, api_key: str | None) -> Starlette:
@@ -33,6 +35,12 @@ def build_app(service: Service, api_key: str | None) -> Starlette:
     async def describe_model(request: Request) -> JSONResponse:
         service.require_model(request.path_params["name"])
         return JSONResponse(service.model_info)
+
+    async def report_health(request: Request) -> JSONResponse:
+        status = await service.health()
+        return JSONResponse(
+            {"status": status}, HTTPStatus.SERVICE_UNAVAILABLE if status == "failing" else HTTPStatus.OK
+        )
 
     async def handle_error(request: Request, error: Exception) -> JSONResponse:
         return _error_response(error)
@@ -43,7 +51,7 @@ def build_app(service: Service, api_key: str | None) -> Starlette:
         Route("/v1/completions", GenerationRoute(service, CompletionRequest), methods=["POST"]),
         Route("/v1/models", model_list, methods=["GET", "OPTIONS"]),
         Route("/v1/models/{name:path}", describe_model),
-        Route("/health", JSONResponse({"status": "ok"}), methods=["GET"]),
+        Route("/health", report_health),
     ]
     middleware = [Middleware(BodyLimitMiddleware), Middleware(CancelOnDisconnect), Middleware(RequestIdMiddleware)]
     if api_key:
@@ -71,18 +79,45 @@ class AuthMiddleware:
 
 
 class BodyLimitMiddleware:
-    """Refuses a body that is too long or has no stated length, before any of it is read."""
+    """Reads a request's whole body before it is handled, and refuses one that is too long or that stalls."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        length = Headers(scope=scope).get("content-length")
-        if scope.get("method") == "POST" and (length is None or float(length) > MAX_BODY_BYTES):
-            message = f"A request needs a Content-Length of at most {MAX_BODY_BYTES:,}."
-            await _error_response(APIError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE))(scope, receive, send)
-        else:
-            await self.app(scope, receive, send)
+        try:
+            unread = [await _receive_body(scope, receive)]
+        except APIError as error:
+            response = _error_response(error)
+            response.headers["connection"] = "close"  # the rest of the body is never read
+            await response(scope, receive, send)
+            return
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self.app(scope, receive_again, send)
+
+
+async def _receive_body(scope: Scope, receive: Receive) -> Message:
+    """One message with all of the body, or the message that the client has left. A chunked body states no length."""
+    too_large = APIError(f"A body has at most {MAX_BODY_BYTES:,} bytes.", status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    if float(Headers(scope=scope).get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    while True:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            raise APIError("The rest of the body did not come.", status=HTTPStatus.REQUEST_TIMEOUT) from None
+        if message["type"] != "http.request":
+            return message
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+        if not message.get("more_body"):
+            return {"type": "http.request", "body": bytes(body)}
 
 
 class GenerationRoute:
@@ -107,6 +142,8 @@ class GenerationRoute:
                 else:
                     response = await self.service.respond(request)
         except Exception as error:
+            if events.has_stalled:  # nothing more can be sent. Returning closes the connection
+                return
             if events.has_started:  # the status has gone out, so the error can only be another event
                 await events.send(_as_api_error(error).body)
                 await events.close()
@@ -125,6 +162,7 @@ class EventStream:
     def __init__(self, send: Send) -> None:
         self.send_to_client = send
         self.has_started = False
+        self.has_stalled = False
 
     async def send(self, event: JSONObject) -> None:
         """Send one event."""
@@ -133,7 +171,12 @@ class EventStream:
             headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
             await self.send_to_client({"type": "http.response.start", "status": 200, "headers": headers})
         body = f"data: {json.dumps(event)}\n\n".encode()
-        await self.send_to_client({"type": "http.response.body", "body": body, "more_body": True})
+        try:
+            async with asyncio.timeout(STALL_SECONDS):  # sending waits while the connection's buffers are full
+                await self.send_to_client({"type": "http.response.body", "body": body, "more_body": True})
+        except TimeoutError:
+            self.has_stalled = True
+            raise
 
     async def close(self) -> None:
         """End the stream as OpenAI does."""

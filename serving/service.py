@@ -13,16 +13,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
+from typing import Literal
 
-from ..fusing.vocabulary import Vocabulary
+from ..base_chat import stop_token_ids
+from .constraint import Constraint, ConstraintCompiler
+from .detokenizer import Spelling
 from .engine import Engine
 from .job import Job
+from .markup import ReplyMarkup
 from .openai_replies import ChatChoice, Choice, CompletionChoice, JSONObject, TokenNames
-from .openai_requests import APIError, CompletionRequest, GenerationRequest
+from .openai_requests import APIError, CompletionRequest, GenerationRequest, checking
 from .prompts import PromptEncoder
-from .reply import Reply
+from .reply import Reply, stop_strings_of
 from .reply_decoder import ReplyDecoder
 from .requests import MAX_PROMPT_TOKENS
+from .sampling import Sampling
 
 # The seeds of a request's `n` replies lie this far apart, so that requests with seeds 1, 2, 3... share no reply.
 SEED_STRIDE = 2**20
@@ -42,11 +47,28 @@ class Service:
         self.open_replies = 0
         self.model_info = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "oblivion"}
 
-        # Prompts are encoded in a thread, so that a long one does not hold up the event loop. A tokenizer is not
-        # thread-safe, so the event loop decodes with a copy.
+        self.health_lock = asyncio.Lock()
+        self.markup = ReplyMarkup.of(encoder.tokenizer, encoder.config)
+        self.stop_ids = stop_token_ids(encoder.tokenizer, engine.defaults)
+
+        # Prompts are encoded and grammars compiled in a thread, so that a long one does not hold up the event loop.
+        # A tokenizer is not thread-safe, so the event loop decodes with a copy.
         self.encoding_thread = ThreadPoolExecutor(1)
+        self.compiler = ConstraintCompiler(encoder.tokenizer, encoder.vocab_size, self.stop_ids, self.markup)
         self.tokenizer = copy.deepcopy(encoder.tokenizer)
-        self.token_names = TokenNames(Vocabulary(self.tokenizer, encoder.vocab_size))
+        self.spelling = Spelling(self.tokenizer, self.stop_ids)
+        self.token_names = TokenNames(self.spelling)
+
+    async def health(self) -> Literal["ok", "degraded", "failing"]:
+        """Whether the model answers. It is "degraded" while requests take turns because the batch has failed."""
+        async with self.health_lock:
+            if self.engine.has_failed:
+                await asyncio.to_thread(self.engine.check)
+        if self.engine.has_failed:
+            return "failing"
+        if self.engine.manager is None and not self.engine.why_unbatched:
+            return "degraded"
+        return "ok"
 
     def require_model(self, name: str | None) -> None:
         """Refuse a request for another model. This one answers to its name, and to the last part of that."""
@@ -104,9 +126,11 @@ class Service:
 
     async def _create_choices(self, request: GenerationRequest) -> list[Choice]:
         """Make `n` choices for each prompt, each with a job that has not started yet."""
-        sampling = request.sampling(self.encoder)
-        reply_format = request.reply_format(self.encoder, sampling.stop)
-        prompts = await asyncio.wrap_future(self.encoding_thread.submit(request.encode_prompts, self.encoder))
+        sampling = self._with_stops(request.sampling(self.encoder, self.engine.defaults.max_new_tokens))
+        reply_format = request.reply_format(self.encoder, self.markup, sampling.stop)
+        prompts = await asyncio.wrap_future(
+            self.encoding_thread.submit(request.encode_prompts, self.encoder, self.markup)
+        )
 
         choices: list[Choice] = []
         for raw_prompt, prompt in zip(request.raw_prompts(), prompts, strict=True):
@@ -115,15 +139,30 @@ class Service:
             if isinstance(request, CompletionRequest) and request.echo:
                 is_text = isinstance(raw_prompt, str)
                 echo = raw_prompt if is_text else self.tokenizer.decode(prompt.ids, skip_special_tokens=True)
-            for number in range(request.n):
+            decoders = [ReplyDecoder(self.spelling, prompt.ids, reply_format) for _ in range(request.n)]
+            constraint = await self._compile_constraint(request, decoders[0].is_reasoning)
+            for number, decoder in enumerate(decoders):
                 seed = None if sampling.seed is None else sampling.seed + number * SEED_STRIDE
-                job = Job(prompt.ids, replace(sampling, max_new_tokens=max_new_tokens, seed=seed), prompt.media)
-                decoder = ReplyDecoder(self.tokenizer, prompt.ids, reply_format)
+                job_sampling = replace(sampling, max_new_tokens=max_new_tokens, seed=seed)
+                job = Job(prompt.ids, job_sampling, prompt.media, constraint.copy() if constraint else None)
                 if isinstance(request, CompletionRequest):
                     choices.append(CompletionChoice(len(choices), job, decoder, self.token_names, echo))
                 else:
                     choices.append(ChatChoice(len(choices), job, decoder, self.token_names, request.stream))
         return choices
+
+    def _with_stops(self, sampling: Sampling) -> Sampling:
+        """Add the model's own stops to the request's. A stop string that names a special token stops at that token."""
+        stops = [*sampling.stop, *stop_strings_of(self.engine.defaults)]
+        stop_ids = sampling.stop_token_ids.union(self.stop_ids, self.spelling.marker_ids(stops))
+        return replace(sampling, stop=stops, stop_token_ids=stop_ids)
+
+    async def _compile_constraint(self, request: GenerationRequest, is_reasoning: bool) -> Constraint | None:
+        allowed = request.allowed_replies(self.markup)
+        if allowed is None:
+            return None
+        with checking("tools" if allowed.functions else "response_format"):
+            return await asyncio.wrap_future(self.encoding_thread.submit(self.compiler.compile, allowed, is_reasoning))
 
     def _header(self, id_prefix: str, object_name: str) -> JSONObject:
         """The fields with which a response begins, and each chunk of a stream."""

@@ -36,28 +36,32 @@ def generate(
     temperature: float = 0.0,
     seed: int | None = None,
     stream: bool = False,
+    raw: bool = False,
     system: str | None = None,
     top_p: float | None = None,
     gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
 ) -> str:
-    """Continue `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes.
+    """Answer `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes.
 
-    With media or a `system` message, the prompt is a question, asked through the chat template.
+    A model with a chat template takes the prompt as a user's message, and so does any model if there is media or a
+    `system` message. Otherwise, or with `raw`, the model continues the text, in which special tokens count as tokens.
     """
     if not prompt:
         raise InputError("The prompt is empty.")
     if not isinstance(prompt, str):
         raise InputError("The prompt should be a text.")
+    media = [*_media_parts("image", images), *_media_parts("video", videos), *_media_parts("audio", audio)]
+    if raw and (media or system):
+        raise InputError("A raw prompt is only text, so it takes no media and no system message.")
     source = Source(model, device=device, dtype=dtype).with_gates(gates)
     sampling = Sampling(max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
     _check_sampling(sampling)
     generator = load_generator(source)
 
     on_text = _print_piece if stream else None
-    media = [*_media_parts("image", images), *_media_parts("video", videos), *_media_parts("audio", audio)]
-    if media or system:
+    if media or system or (generator.encoder.has_chat_template and not raw):
         messages = [*system_messages(system), _user_message(prompt, media)]
         return generator.reply(messages, sampling, on_text).text
     return generator.reply(prompt, sampling, on_text).text

@@ -30,7 +30,7 @@ def test_fuse_train_eval_and_generate(command, recipe, corpus, tmp_path):
     assert scores["loss"] < scores["host_loss"] - 0.3
     assert f"{scores['host_loss']:.4f}" in command("eval", trained, "--data", corpus)
     want = greedy(trained, tiny.tokenizer()("the 7").input_ids, 9)
-    assert command("generate", trained, "the 7", "--max-new-tokens", 9) == want + "\n"
+    assert command("generate", trained, "the 7", "--raw", "--max-new-tokens", 9) == want + "\n"
 
 
 def test_chat_remembers_earlier_turns_until_cleared(command, fused):

@@ -73,8 +73,8 @@ def test_gate_system_top_p_dtype_and_device(command, saved, corpus):
         return command("generate", folder, "Hi", "--max-new-tokens", 9, *flags, **options)
 
     ids = tokenizer("Hi").input_ids
-    assert said("--gate", 0, "--device", "cpu") == greedy(ids, gates=0) != said()
-    assert said("--gate", "llama=0.2", "--gate", "gemma=2") == greedy(ids, gates={"llama": 0.2, "gemma": 2})
+    assert said("--raw", "--gate", 0, "--device", "cpu") == greedy(ids, gates=0) != said("--raw")
+    assert said("--raw", "--gate", "llama=0.2", "--gate", "gemma=2") == greedy(ids, gates={"llama": 0.2, "gemma": 2})
     assert said("--system", "Be brief") == greedy(
         tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
     )

@@ -5,7 +5,6 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -14,51 +13,21 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-import uvicorn
+from servers import HI, TOKENIZER, chat, complete, health, serving, until
 
 from oblivion.integrations import batching
 from oblivion.serving.engine import Engine
 from oblivion.serving.job import Job
-from oblivion.serving.prompts import PromptEncoder
 from oblivion.serving.sampling import Sampling
-from oblivion.serving.serve import open_listener
-from oblivion.serving.server import build_app
-from oblivion.serving.service import Service
 
 # The client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$:DeprecationWarning")
-
-HI = [{"role": "user", "content": "Hi"}]
-TOKENIZER = tiny.tokenizer()
-
-
-@contextmanager
-def serving(model, tokenizer=TOKENIZER, places=32, key=None, **defaults):
-    with closing(Engine(model, tf.GenerationConfig(**defaults))) as engine, open_listener("127.0.0.1", 0) as listener:
-        service = Service("org/tiny", engine, PromptEncoder(model.config, tokenizer, None), places)
-        server = uvicorn.Server(uvicorn.Config(build_app(service, key), log_level="warning", lifespan="off"))
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        service.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        service.client = openai.OpenAI(base_url=f"{service.address}/v1", api_key="key", max_retries=0, timeout=120)
-        try:
-            yield service
-        finally:
-            server.should_exit = server.force_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
 def served():
     with serving(tiny.voting()) as service:
         yield service
-
-
-def complete(served, prompt="Once upon", **options):
-    return served.client.completions.create(model="tiny", prompt=prompt, **{"max_tokens": 12} | options)
-
-
-def chat(served, messages=HI, **options):
-    return served.client.chat.completions.create(model="tiny", messages=messages, **{"max_tokens": 12} | options)
 
 
 def greedy(model, prompt, change=lambda logits, made: logits, count=12):
@@ -92,13 +61,6 @@ def widths(monkeypatch):
     seen, rows = [], batching._Rows
     monkeypatch.setattr(batching, "_Rows", lambda spans, *more: seen.append(len(spans)) or rows(spans, *more))
     return seen
-
-
-def until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -149,16 +111,22 @@ def test_a_reply_in_progress_moves_to_the_batch_and_one_with_its_own_gates_runs_
     assert hosts == text_of(greedy(served.engine.model.host, "Once upon")) != complete(served).choices[0].text
 
 
-def test_when_the_batch_fails_its_requests_go_on_in_turn(monkeypatch, capsys):
+def test_when_the_batch_fails_its_requests_go_on_in_turn_and_it_is_set_up_again(monkeypatch, capsys, widths):
     def fail(*arguments):
         raise torch.OutOfMemoryError("No room")
 
     with serving(model := tiny.rnj1()) as served:
-        monkeypatch.setattr(batching, "_Rows", fail)
-        got = complete(served, ["One", "Two", "Three"])
-        until(lambda: served.engine.manager is None)
-        assert [x.text for x in got.choices] == [text_of(greedy(model, x)) for x in ("One", "Two", "Three")]
-        assert len(complete(served, n=2).choices) == 2
+        with monkeypatch.context() as short_of_memory:
+            short_of_memory.setattr(batching, "_Rows", fail)
+            short_of_memory.setattr(Engine, "_set_up_batching", fail)
+            got = complete(served, ["One", "Two", "Three"])
+            until(lambda: served.engine.manager is None)
+            assert [x.text for x in got.choices] == [text_of(greedy(model, x)) for x in ("One", "Two", "Three")]
+            assert len(complete(served, n=2).choices) == 2
+            assert health(served) == (200, "degraded")
+        until(lambda: health(served) == (200, "ok"))
+        assert complete(served, ["One", "Two", "Three"]).choices == got.choices
+        assert widths
     assert "now take turns: No room" in capsys.readouterr().err
 
 
@@ -252,7 +220,7 @@ def test_a_reply_ends_before_its_stop_string(served, script, stream):
 
 
 def test_log_probabilities_are_the_models_and_echo_rates_the_prompt(served, monkeypatch):
-    monkeypatch.setattr("oblivion.serving.engine.LOGPROB_CHUNK_TOKENS", 4)
+    monkeypatch.setattr("oblivion.serving.solo.LOGPROB_CHUNK_TOKENS", 4)
     ids = TOKENIZER(prompt := "Once upé").input_ids
     made = greedy(served.engine.model, prompt, count=3)
     logprobs = served.engine.model(torch.tensor([ids + made])).logits[0, :-1].log_softmax(-1)
@@ -313,9 +281,15 @@ def test_a_fusion_keeps_its_hosts_way_of_parsing_reasoning_and_tool_calls(script
 @pytest.mark.parametrize(
     ("ask", "name", "value"),
     [
-        *((chat, "response_format", {"type": kind}) for kind in ("json_object", "json_schema")),
+        *((chat, "response_format", {"type": kind}) for kind in ("yaml", "json_schema")),
+        (chat, "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "dict"}}}),
+        (
+            chat,
+            "response_format",
+            {"type": "json_schema", "json_schema": {"schema": {"not": {"const": 1}}, "strict": True}},
+        ),
         (chat, "tool_choice", "required"),
-        (chat, "tools", TOOLS),
+        (chat, "stop_token_ids", [99999]),
         (chat, "reasoning_effort", "high"),
         (chat, "top_logprobs", 2),
         (chat, "store", True),
@@ -326,7 +300,7 @@ def test_a_fusion_keeps_its_hosts_way_of_parsing_reasoning_and_tool_calls(script
         (chat, "n", 0),
         (chat, "n", 33),
         (chat, "temperature", "1"),
-        (chat, "stop", list("abcde")),
+        (chat, "stop", ["a"] * 33),
         (chat, "generation_config", '{"num_beams": 2}'),
         (chat, "messages", []),
         (chat, "messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{}"}}]}]),

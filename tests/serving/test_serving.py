@@ -13,6 +13,7 @@ from processes import OBLIVION, blocks, free_port, listening
 
 import oblivion
 from oblivion.checkpoints.source import Source
+from oblivion.serving.detokenizer import Detokenizer, Spelling
 from oblivion.serving.generator import ReplyStreamer
 from oblivion.serving.reply import StopFilter
 from oblivion.serving.sampling import Sampling
@@ -69,7 +70,7 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         (tmp_path / "picture.png").write_bytes(PICTURE)
         for content, options, message in [
             (picture(str(tmp_path / "picture.png")), {}, "never opened"),
-            ("Hi", {"max_tokens": 10**6}, "4096"),
+            ("Hi" * 20_000, {}, "context_length_exceeded"),
         ]:
             with pytest.raises(openai.BadRequestError, match=message):
                 ask(content, **options)
@@ -85,9 +86,13 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         assert seconds(40) < 20 * usual  # requests take turns, and that one would take 100 times as long
 
 
+def decoding(tokenizer):
+    return Detokenizer(Spelling(tokenizer), continues_prompt=False)
+
+
 def test_a_reply_streams_and_never_shows_its_stop_string():
     tokenizer, shown = tiny.tokenizer(), []
-    reply = ReplyStreamer(tokenizer, StopFilter(["\n\nUser:"], strip_leading_spaces=True), shown.append)
+    reply = ReplyStreamer(decoding(tokenizer), StopFilter(["\n\nUser:"], strip_leading_spaces=True), shown.append)
     for id in [1, *tokenizer(" One two\n\nthree\n\nUser:").input_ids]:
         reply.put(torch.tensor([id]))
     reply.end()
@@ -103,8 +108,8 @@ def test_a_reply_is_its_content_alone_if_the_tokenizer_says_how_to_parse_it():
         "start_anchor": "assistant\n",
         "fields": {"reasoning_content": thought, "content": content},
     }
-    reply = ReplyStreamer(tokenizer, StopFilter([]), shown.append)
-    reply.keep_only_content(torch.tensor(tokenizer("<|turn|>assistant\n").input_ids))
+    reply = ReplyStreamer(decoding(tokenizer), StopFilter([]), shown.append)
+    reply.keep_only_content(tokenizer, torch.tensor(tokenizer("<|turn|>assistant\n").input_ids))
     for id in [1, *tokenizer("to=self<|patch|>Let me see<|turn|>assistant to=user<|patch|>It is four</s>").input_ids]:
         reply.put(torch.tensor([id]))
     reply.end()
