@@ -192,11 +192,12 @@ def test_n_samples_differ_repeat_with_their_seed_and_follow_the_temperature(serv
 
 def test_settings_that_are_left_out_are_the_models_own():
     model = tiny.rnj1()
-    want = model.generate(
-        torch.tensor([TOKENIZER("Once upon").input_ids]), max_new_tokens=12, repetition_penalty=3.0, eos_token_id=None
-    )[0, -12:].tolist()
-    assert want != greedy(model, "Once upon")
-    with serving(model, repetition_penalty=3.0, eos_token_id=want[5]) as served:
+    settings = {"repetition_penalty": 3.0, "suppress_tokens": [TOKENIZER.eos_token_id]}  # which always ends a reply
+    prompt = torch.tensor([TOKENIZER("Once upon").input_ids])
+    want = model.generate(prompt, max_new_tokens=12, eos_token_id=None, **settings)[0, -12:].tolist()
+    unpenalised = model.generate(prompt, max_new_tokens=6, eos_token_id=None, **settings | {"repetition_penalty": 1.0})
+    assert want[:6] != unpenalised[0, -6:].tolist()
+    with serving(model, eos_token_id=want[5], **settings) as served:
         for choice in complete(served, n=2).choices:
             assert (choice.text, choice.finish_reason) == (text_of(want[: want.index(want[5]) + 1]), "stop")
 

@@ -13,6 +13,9 @@ from servers import HI, TOKENIZER, chat, complete, serving, until
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import oblivion
+from oblivion.configuration_oblivion import SeamConfig
+from oblivion.fusing.text_tables import build_text_tables
+from oblivion.fusing.vocabulary import Vocabulary
 from oblivion.integrations.batching import batching_manager
 from oblivion.serving import engine
 from oblivion.serving.generator import TextGenerator
@@ -261,9 +264,19 @@ def count_reading(model):
     return counts
 
 
-@pytest.mark.parametrize("name", ["llama", "flagship", "voting", "rnj1", "step3p5", "muse_spark", "qwen3_omni"])
+def text_vote():
+    """A fusion whose donor reads the text in its own tokens."""
+    seam = SeamConfig(name="donor", donor_config=tiny.llama(), reads="text", known_tokens=tiny.VOCAB)
+    vocabularies = [Vocabulary(x, tiny.VOCAB) for x in (TOKENIZER, tiny.tokenizer([("a", "b"), ("1", "2")]))]
+    tables = build_text_tables(seam, *vocabularies)
+    model = tiny.fusion(tiny.llama(), seam, head={"scale": 1.0})
+    model.load_state_dict({f"seams.donor.{name}": table for name, table in tables.items()}, strict=False)
+    return model
+
+
+@pytest.mark.parametrize("name", ["llama", "text_vote", "voting", *tiny.FIVE])
 def test_a_chats_next_turn_reads_only_what_is_new(name):
-    model = llama() if name == "llama" else tiny.MODELS[name]()
+    model = (tiny.MODELS | {"llama": llama, "text_vote": text_vote})[name]()
     counts = count_reading(model)
     history = tiny.ids(1, 120)[0].tolist()
     # As when a template rewrites the end of the last prompt. Between the turns comes another chat with the same start.
