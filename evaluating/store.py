@@ -71,10 +71,9 @@ class ResultStore:
 
 def _describe_model(source: Source) -> dict[str, Any]:
     """All that can change what a saved model computes for a request."""
-    files = []
-    if source.folder:
-        for path in sorted(filter(Path.is_file, source.folder.iterdir())):
-            files.append([path.name, path.stat().st_size, path.stat().st_mtime_ns])
+    location = Path(source.location)  # not `source.folder`, which for an adapter or a GGUF file is a temporary one
+    paths = sorted(location.iterdir()) if location.is_dir() else [location]
+    files = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths if path.is_file()]
 
     patterns: tuple[str, ...] = RUNNING_CODE
     if seams_of(source.config) or own_model_class(source.config):

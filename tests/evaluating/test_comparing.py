@@ -14,6 +14,7 @@ from PIL import Image
 import oblivion
 from oblivion.base_errors import InputError
 from oblivion.evaluating import runner
+from oblivion.evaluating.decoding import Continuation, Decoder, ReplyRequest
 from oblivion.evaluating.results import describe
 
 TOOL_TEMPLATE = (
@@ -111,6 +112,28 @@ def test_each_kind_of_question_is_graded_and_each_file_is_a_set(root, tmp_path, 
             assert sample["models"][place]["answer"] == replies[totals.index(min(totals))]
             right.append(sample["models"][place]["answer"][0] == row["answer"])
         assert choices[role]["accuracy"] == pytest.approx(sum(right) / 12)
+
+
+def test_a_donor_that_reads_text_answers_in_a_batch_as_it_does_alone(root):
+    model = oblivion.OblivionForCausalLM.from_pretrained(root / "fused")
+    assert model.config.seams[0].reads_text
+    tokenizer = tf.AutoTokenizer.from_pretrained(root / "fused")
+    asked = [[{"role": "user", "content": text}] for text in ("the sky", "the even one", "2+2")]
+    prompts = [tuple(tokenizer.apply_chat_template(x, add_generation_prompt=True).input_ids) for x in asked]
+    decoder = Decoder(model)
+
+    requests = [ReplyRequest(prompt, length) for prompt, length in zip(prompts, (2, 3, 6), strict=True)]
+    replies = decoder.replies(requests, lambda request, tokens: len(tokens) == request.max_new_tokens)
+    for (prompt, length, _), reply in zip(requests, replies, strict=True):
+        want = model.generate(torch.tensor([prompt]), max_new_tokens=length, eos_token_id=None)
+        assert reply == want[0, len(prompt) :].tolist()
+
+    choices = [Continuation(x, tuple(tokens)) for x in prompts for tokens in tokenizer(["the", "even so"]).input_ids]
+    for (prompt, tokens), result in zip(choices, decoder.likelihoods(choices), strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        want = logits.log_softmax(-1)[range(len(tokens)), tokens].sum().item()
+        assert result.log_probability == pytest.approx(want, abs=1e-3)
 
 
 def test_parents_results_are_kept_until_anything_changes(root, tmp_path, loads):
