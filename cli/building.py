@@ -15,26 +15,37 @@ def scan(
     host: Annotated[str, Argument(help="The model to improve: a folder or Hub id.")],
     donor: Annotated[str, Argument(help="The model that might improve it.")],
     data: Data,
-    out: Annotated[Path, Option(help="The recipe to write. A heat map is drawn beside it.")] = Path("scan.yaml"),
+    out: Annotated[Path, Option(help="The recipe to write.")] = Path("scan.yaml"),
     budget: Annotated[
-        float | None, Option(help="The most parameters to add, such as 50M.", parser=parse_count, metavar="COUNT")
+        float | None,
+        Option(help="The most parameters to add to HOST, such as 50M.", parser=parse_count, metavar="COUNT"),
     ] = None,
     tokens: Annotated[int, Option(help="How many tokens to fit and score on.")] = 24_000,
     column: Column = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Say how best to combine two models on your data, and write that recipe.
+    """Say whether and how to fuse two models for your data, and write the recipe.
 
-    It compares three choices, without training: the donor alone, a vote (both
-    models predict each token, and their predictions are mixed), and a cut (a
-    range of the donor's layers runs inside the host).
+    It compares each model alone with a vote, in which both predict each token
+    and their predictions are mixed. It tries each as the host: the model whose
+    tokenizer and chat format a fusion keeps.
+
+    If --budget is less than the donor's size, it also tries cuts, which run
+    only some of the donor's layers, and draws them beside the recipe.
     """
     report = oblivion.scan(
         host, donor, data, out, budget=budget, tokens=tokens, column=column, device=device, dtype=dtype
     )
     print(report)
-    note(f"Wrote {out} and {out.with_suffix('.svg')}.")
+    if report.grid is not None:
+        note(f"Drew the cuts in {out.with_suffix('.svg')}.")
+    if report.recipe is None:
+        note("Wrote no recipe, since there is no fusion to suggest.")
+    elif report.recommendation in ("vote", "cut"):
+        note(f"Wrote {out}. Build it with `oblivion fuse`.")
+    else:
+        note(f"Wrote {out}, in case you want to try a fusion anyway.")
 
 
 def fuse(
@@ -59,7 +70,7 @@ def fuse(
             donor: HuggingFaceTB/SmolLM2-360M-Instruct
 
     That is a vote: both models predict each token, and their predictions are
-    mixed. Pass --calibrate to fit the mix. Until then the result is the host.
+    mixed. The mix is even, unless you pass --calibrate to fit it.
 
     A cut runs only a range of the donor's layers, inside the host. It needs
     `oblivion train` afterwards. For a cut, add these keys to the entry:

@@ -1,41 +1,40 @@
-"""`oblivion scan`: find out, before anything is fused or trained, how one model can best use another.
+"""`oblivion scan`: find out, before anything is fused or trained, whether and how to combine two models.
 
-The host is the model to improve, and the donor is the model that might improve it. There are three ways to use it:
+The host is the model to improve, and the donor is the model that might improve it. The steps are:
 
-- a cut: some of the donor's layers run between two of the host's, and add to its residual stream (`scan_cuts.py`);
-- a vote: the whole donor runs beside the host, and its prediction is mixed into the host's (`scan_vote.py`);
-- the donor alone, in the host's place.
-
-Each is fitted on most of the user's texts and scored on the rest. All are scored on the same tokens, those that both
-tokenizers split off alike, so that their losses can be compared. Each must beat a control: the host mixed with the
-data's token frequencies, which anything fitted on the data learns without a donor.
+1. Score each model alone on passages of the user's data (scan_passages.py).
+2. Score a vote, in which both models run and their predictions are mixed, with each as the host (scan_vote.py).
+3. Only if no vote is possible or within the budget, and the donor knows something of the data, score cuts, which run
+   some of the donor's layers inside the host (scan_cuts.py).
+4. Advise the simplest choice that nothing clearly beats (scan_advice.py).
 """
 
 import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import yaml
 from transformers import PreTrainedModel
 
 from ..base_errors import InputError, require_positive
-from ..checkpoints.loading import load_model
+from ..base_families import language_model_class
+from ..checkpoints.loading import build_on_meta, load_model
 from ..checkpoints.source import ModelLike, Source
 from ..data.documents import Documents
+from ..utils.console import note
 from ..utils.files import PathLike, require_new, write_text
-from ..utils.models import modalities
-from .alignment import AlignedText, align_texts
-from .head_map import solve_head_map
 from .plan import Plan, plan_fusion
 from .recipe import read_recipe
-from .scan_cuts import Block, ScoredCut, candidate_blocks, candidate_host_layers, score_cuts
-from .scan_report import OVER_BUDGET, Cut, Scan, compare_choices
-from .scan_trial import Trial
-from .scan_vote import score_vote
-from .selfcheck import self_check
-from .sensitivity import measure_sensitivity
-
-HELD_OUT_EVERY = 8  # one text in this many is kept out of the fits, for scoring
+from .scan_advice import LOSES_MEDIA, OVER_BUDGET, Choice, Comparison, advise, recommend
+from .scan_cuts import CutSearch
+from .scan_grid import CutGrid
+from .scan_losses import Losses, best_share, mix
+from .scan_passages import Reader, choose_passages, control_losses, predict
+from .scan_report import Scan
+from .scan_vote import TrialVote
 
 
 def scan(
@@ -50,15 +49,15 @@ def scan(
     device: str | None = None,
     dtype: str | None = None,
 ) -> Scan:
-    """Say whether `donor` should vote in `host`, be cut into it, take its place, or be left alone.
+    """Say whether to fuse two models, how, and which should be the host, or which of them to use alone.
 
     Args:
         host: The model to improve: a folder, Hub id or loaded model.
         donor: The model that might improve it, given in the same way.
-        data: Text of the kind that the fusion is meant for.
-        out: A new file for the recipe. The heat map is drawn beside it, with the suffix `.svg`.
-        budget: The most parameters that may be added. A cut runs to the donor's last layer, or as far as this allows.
-        tokens: How many tokens to fit and score on. Their residual streams are held in memory.
+        data: Texts or conversations of the kind that the fusion is meant for.
+        out: A new file for the recipe. If cuts are tried, they are drawn beside it, with the suffix `.svg`.
+        budget: The most parameters that may be added to `host`. If it rules out a vote, cuts are tried.
+        tokens: How many tokens to fit and score on. A quarter of them are scored.
         column: The data's column to read, if it has none of the usual forms.
         device: Where the models run. By default, on the GPUs if there are any.
         dtype: The dtype in which the models run.
@@ -70,110 +69,198 @@ def scan(
     documents = Documents(data, column)
     host_source = Source(host, device=device, dtype=dtype)
     donor_source = Source(donor, device=device, dtype=dtype)
-    plan = _plan_longest_cut(host_source, donor_source)
-    blocks = candidate_blocks(plan, budget)
+    result = _Scanner(host_source, donor_source, documents, budget, tokens).run()
 
-    texts = align_texts(host_source, donor_source, documents.sample(), tokens)
-    held_out = texts[::HELD_OUT_EVERY]
-    fit_texts = [text for index, text in enumerate(texts) if index % HELD_OUT_EVERY != 0]
-    if not fit_texts or not any(text.shared_targets().host.positions for text in held_out):
-        raise InputError(f"{documents.name} is too short to fit on one part and score on another. A few pages will do.")
-    self_check(plan)
-
-    result = _measure(plan, blocks, fit_texts, held_out, budget)
-    if out is not None:
-        recipe = yaml.safe_dump(result.recipe, sort_keys=False, allow_unicode=True)
-        write_text(recipe_path, f"# {result.verdict}\n{recipe}")
-        write_text(heat_map_path, result.heat_map())
+    if out is not None and result.recipe is not None:
+        comment = "".join(f"# {sentence}\n" for sentence in result.advice)
+        write_text(recipe_path, comment + yaml.safe_dump(result.recipe, sort_keys=False, allow_unicode=True))
+    if out is not None and result.grid is not None:
+        write_text(heat_map_path, result.grid.heat_map())
     return result
 
 
-def _plan_longest_cut(host: Source, donor: Source) -> Plan:
-    """A fusion whose one cut has all of the donor's layers. Checking it checks the layers of every shorter cut."""
-    seam = {
-        "name": re.sub(r"[^a-z0-9]+", "_", f"from_{Path(donor.name).name}".lower()),
-        "donor": donor,
-        "first_layer": 0,
-        "last_layer": donor.config.get_text_config().num_hidden_layers - 1,
-        "after_layer": 0,
-    }
-    return plan_fusion(read_recipe({"host": host, "seams": [seam]}))
+@dataclass(eq=False)
+class _Parent:
+    """One of the two models. `name` is what the advice calls it."""
+
+    source: Source
+    name: str
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.source)
+
+    @cached_property
+    def parameters(self) -> int:
+        config = self.source.config
+        return build_on_meta(language_model_class(config), config).num_parameters()
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        return load_model(self.source, widen=True)
 
 
-@torch.no_grad()
-def _measure(
-    plan: Plan, blocks: list[Block], fit_texts: list[AlignedText], held_out: list[AlignedText], budget: float | None
-) -> Scan:
-    """Load both models, score each way to use the donor, and compare the ways."""
-    [seam] = plan.config.seams
-    donor_source = plan.donors[seam.name]
-    host = load_model(plan.host, widen=True)
-    donor = load_model(donor_source, widen=True)
-    trial = Trial(host, donor, fit_texts, held_out)
+class _Pairing(NamedTuple):
+    """A vote, one way round."""
 
-    host_layers = candidate_host_layers(plan.config.num_hidden_layers)
-    scored_cuts = score_cuts(trial, host_layers, blocks, seam.layer_outputs)
-    host_loss = trial.host_loss()
-    head_map = solve_head_map(host, plan.host.tokenizer(), donor, donor_source.tokenizer(), fit_texts)
-    sensitivity = measure_sensitivity(trial, host_layers, head_map, host_loss)
-    cuts = {_rate_cut(scored, host_loss, sensitivity): scored.losses for scored in scored_cuts}
-    ranked_cuts = sorted(cuts, key=lambda cut: (-cut.promise, cut.loss))
-    best_cut = ranked_cuts[0]
-
-    donor_losses = trial.donor_losses()
-    vote = score_vote(trial, plan)
-
-    losses = {"cut": cuts[best_cut], "vote": vote.losses, "donor": donor_losses}
-    added_parameters = {
-        "cut": best_cut.parameters,
-        "vote": donor.num_parameters(),
-        "donor": donor.num_parameters() - host.num_parameters(),
-    }
-    barred = _barred_choices(host, donor, added_parameters, budget, can_vote=vote.is_possible)
-    comparison = compare_choices(vote.control_losses, losses, added_parameters, barred)
-    return Scan(
-        host=plan.host.location,
-        donor=donor_source.location,
-        name=seam.name,
-        cuts=ranked_cuts,
-        sensitivity=sensitivity,
-        host_loss=host_loss,
-        donor_loss=donor_losses.mean().item(),
-        tokens=trial.target_count,
-        control_loss=comparison.control_loss,
-        choices=comparison.choices,
-        recommendation=comparison.recommendation,
-    )
+    host: _Parent
+    voter: _Parent
+    trial: TrialVote
 
 
-def _rate_cut(scored: ScoredCut, host_loss: float, sensitivity: dict[int, float]) -> Cut:
-    """A cut is promising if the donor predicts better than the host through it, and the host passes that on."""
-    loss = scored.losses.mean().item()
-    lead = max(host_loss - loss, 0.0)
-    return Cut(
-        after_layer=scored.after_layer,
-        first_layer=scored.block.first_layer,
-        last_layer=scored.block.last_layer,
-        parameters=scored.block.parameters,
-        loss=loss,
-        promise=sensitivity[scored.after_layer] * lead,
-    )
+class _Scanner:
+    """One scan. Whatever can be refused without the models' weights is refused as this is made."""
+
+    def __init__(self, host: Source, donor: Source, documents: Documents, budget: float | None, tokens: int) -> None:
+        last_layer = donor.config.get_text_config().num_hidden_layers - 1
+        cut_plan = _plan(host, donor, first_layer=0, last_layer=last_layer, after_layer=0)
+        host_name, donor_name = _short_names(host, donor)
+        self.host = _Parent(host, host_name)
+        self.donor = _Parent(donor, donor_name)
+        self.budget = budget
+        self.tokens = tokens
+        self.passages = choose_passages(self.host.reader, self.donor.reader, documents, tokens)
+        self.pairings = self._possible_pairings()
+
+        self.cut_search = None
+        if all(self._barred(pairing.host, pairing.voter) for pairing in self.pairings.values()):
+            self.cut_search = CutSearch(cut_plan, documents, budget, tokens)
+
+    @torch.no_grad()
+    def run(self) -> Scan:
+        """Load both models, score the choices, and advise."""
+        comparison = self._compare()
+        grid = None
+        if self.cut_search is not None and not comparison.donor_is_useless:
+            grid = self.cut_search.run(self.host.model, self.donor.model)
+        return Scan(
+            advice=advise(comparison, grid, self.donor.name),
+            recommendation=recommend(comparison, grid),
+            recipe=self._best_recipe(comparison, grid),
+            choices=comparison.choices,
+            control_bits_per_byte={key: losses.mean for key, losses in comparison.controls.items()},
+            grid=grid,
+        )
+
+    def _possible_pairings(self) -> dict[str, _Pairing]:
+        """The user's order is preferred, unless the donor takes media that the host does not."""
+        orders = [("vote", self.host, self.donor)]
+        if self.passages.donor_can_read:
+            orders.append(("reversed vote", self.donor, self.host))
+        if self.donor.reader.media_kinds > self.host.reader.media_kinds:
+            orders.reverse()
+
+        pairings = {}
+        for key, host, voter in orders:
+            try:
+                pairings[key] = _Pairing(host, voter, TrialVote(_plan(host.source, voter.source), host.reader))
+            except InputError as error:
+                note(f"A vote with {host.name} as the host is not tried. {error}")
+        return pairings
+
+    def _compare(self) -> Comparison:
+        """Score each model alone and each even vote. Fitting is slow, so it is done only where it may decide."""
+        parents = {"host": self.host}
+        if self.passages.donor_can_read:
+            parents["donor"] = self.donor
+        comparison = Comparison(choices={}, controls={})
+        predictions = {}
+        for key, parent in parents.items():
+            alone = predict(parent.model, parent.reader, self.passages.scored)
+            predictions[parent] = alone
+            comparison.choices[key] = self._choice(parent, None, alone.losses(alone.log_probs))
+            comparison.controls[key] = control_losses(alone, parent.reader, self.passages.spare)
+
+        def score(pairing: _Pairing) -> tuple[Choice, Losses]:
+            """The vote as it is, and its losses at the best single share, which hint at what a fit would gain."""
+            alone = predictions[pairing.host]
+            votes = pairing.trial.run(pairing.host.model, pairing.voter.model, self.passages.scored)
+            losses = alone.losses(mix(alone.log_probs, votes.log_ratios, votes.shares))
+            share = best_share(alone.log_probs, votes.log_ratios)
+            at_best_share = alone.losses(mix(alone.log_probs, votes.log_ratios, share))
+            return self._choice(pairing.host, pairing.voter, losses), at_best_share
+
+        worth_fitting = []
+        for key, pairing in self.pairings.items():
+            choice, at_best_share = score(pairing)
+            comparison.choices[key] = choice
+            if not choice.barred and comparison.beats_controls(at_best_share):
+                worth_fitting.append(pairing)
+
+        if worth_fitting and comparison.best() in parents:
+            pairing = worth_fitting[0]
+            pairing.trial.fit(pairing.host.model, pairing.voter.model, self.passages.spare, self.tokens)
+            choice, _ = score(pairing)
+            comparison.choices["fitted vote"] = replace(choice, is_fitted=True)
+        return comparison
+
+    def _choice(self, host: _Parent, voter: _Parent | None, losses: Losses) -> Choice:
+        all_media = self.host.reader.media_kinds | self.donor.reader.media_kinds
+        return Choice(
+            host=host.name,
+            voter=None if voter is None else voter.name,
+            losses=losses,
+            parameters=_parameters(host, voter),
+            lost_media=frozenset(all_media - host.reader.media_kinds),
+            barred=self._barred(host, voter),
+        )
+
+    def _barred(self, host: _Parent, voter: _Parent | None) -> frozenset[str]:
+        """The reasons why `host`, alone or with `voter`, may not take the place of the user's host."""
+        reasons = set()
+        if self.budget is not None and _parameters(host, voter) - self.host.parameters > self.budget:
+            reasons.add(OVER_BUDGET)
+        if self.host.reader.media_kinds - host.reader.media_kinds:
+            reasons.add(LOSES_MEDIA)
+        return frozenset(reasons)
+
+    def _best_recipe(self, comparison: Comparison, grid: CutGrid | None) -> dict[str, Any] | None:
+        """The fusion that is advised. If none is, the vote with the lowest loss, or else the most promising cut."""
+        allowed = [comparison.choices[key] for key in comparison.allowed()]
+        votes = [choice for choice in allowed if choice.voter is not None]
+        if votes:
+            vote = comparison.choices[comparison.best()]
+            if vote.voter is None:
+                vote = min(votes, key=lambda choice: choice.bits_per_byte)
+            if vote.host == self.host.name:
+                return _recipe(self.host.source, self.donor.source)
+            return _recipe(self.donor.source, self.host.source)
+        if grid is None:
+            return None
+        cut = grid.cuts[0]
+        return _recipe(
+            self.host.source,
+            self.donor.source,
+            first_layer=cut.first_layer,
+            last_layer=cut.last_layer,
+            after_layer=cut.after_layer,
+            bypass=True,
+            max_relative_rms=2,
+        )
 
 
-def _barred_choices(
-    host: PreTrainedModel,
-    donor: PreTrainedModel,
-    added_parameters: dict[str, int],
-    budget: float | None,
-    can_vote: bool,
-) -> dict[str, str]:
-    """The choices that cannot be recommended, whatever their loss, each with the reason."""
-    barred = {}
-    for choice, parameters in added_parameters.items():
-        if budget is not None and parameters > budget:
-            barred[choice] = OVER_BUDGET
-    if not can_vote:
-        barred["vote"] = "these parents cannot vote"
-    if modalities(host.config) - modalities(donor.config):
-        barred["donor"] = "it lacks the host's towers"
-    return barred
+def _parameters(host: _Parent, voter: _Parent | None) -> int:
+    return host.parameters if voter is None else host.parameters + voter.parameters
+
+
+def _short_names(host: Source, donor: Source) -> tuple[str, str]:
+    """Names that tell the two apart."""
+    host_name = Path(host.credit).name
+    donor_name = Path(donor.credit).name
+    if host_name == donor_name:
+        return f"the first {host_name}", f"the second {donor_name}"
+    return host_name, donor_name
+
+
+def _seam_name(donor: Source) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", f"from_{Path(donor.name).name}".lower())
+
+
+def _recipe(host: Source, donor: Source, **cut: int) -> dict[str, Any]:
+    """A recipe with one seam, which is a vote unless it is given the keys of a cut."""
+    return {"host": host.location, "seams": [{"name": _seam_name(donor), "donor": donor.location, **cut}]}
+
+
+def _plan(host: Source, donor: Source, **cut: int) -> Plan:
+    """The plan for `_recipe`, from parents that are already open."""
+    return plan_fusion(read_recipe({"host": host, "seams": [{"name": _seam_name(donor), "donor": donor, **cut}]}))

@@ -28,15 +28,23 @@ from ..base_errors import InputError
 from ..base_families import language_model_class
 from ..checkpoints.loading import build_on_meta
 from ..configuration_oblivion import SeamConfig
+from ..data.documents import Documents
 from ..oblivion_block import LayerInputs, LayerOutput, SkippedLayer, with_input_stream, with_stream
 from ..oblivion_seam import rms_norm
 from ..utils.console import progress
-from .alignment import AlignedText, Targets
+from .alignment import AlignedText, Targets, align_texts, count_host_tokens
+from .head_map import solve_head_map
 from .plan import Plan
 from .ridge import Ridge, outlier_weights
+from .scan_grid import Cut, CutGrid
+from .scan_losses import MIN_PASSAGES, Losses, control_log_probs
 from .scan_trial import Trial
+from .selfcheck import self_check
+from .sensitivity import measure_sensitivity
 from .streams import decoder_layers, layer_input, read_streams
 
+HELD_OUT_EVERY = 8  # one text in this many is kept out of the fits, for scoring
+RUN_TOKENS = 32  # neighbouring tokens are not independent, so an interval resamples runs of this many
 MAX_HOST_LAYERS = 6  # the rows of the grid
 MAX_BLOCKS = 10  # its columns
 DEEPEST_START = 0.75  # blocks start within this share of the donor's layers
@@ -59,12 +67,92 @@ class ScoredCut(NamedTuple):
     losses: Tensor
 
 
-def candidate_host_layers(layer_count: int) -> list[int]:
+class CutSearch:
+    """The cuts to try. This raises an `InputError` if there are none, and needs no weights for that.
+
+    Args:
+        plan: A fusion whose one cut has all of the donor's layers. Checking it checks the layers of every shorter cut.
+        budget: The most parameters that a cut may add.
+        tokens: How many tokens to fit and score on. Their residual streams are held in memory.
+    """
+
+    def __init__(self, plan: Plan, documents: Documents, budget: float | None, tokens: int) -> None:
+        self.plan = plan
+        [self.seam] = plan.config.seams
+        self.donor_source = plan.donors[self.seam.name]
+        self.blocks = _candidate_blocks(plan, budget)
+
+        texts = align_texts(plan.host, self.donor_source, documents.sample(), tokens)
+        self.held_out = texts[::HELD_OUT_EVERY]
+        self.fit_texts = [text for index, text in enumerate(texts) if index % HELD_OUT_EVERY != 0]
+        if not self.fit_texts or not any(text.shared_targets().host.positions for text in self.held_out):
+            raise InputError(
+                f"{documents.name} is too short to fit a cut on one part and score it on another, or --tokens is too "
+                "small. A few pages will do."
+            )
+        self_check(plan)
+
+    @torch.no_grad()
+    def run(self, host: PreTrainedModel, donor: PreTrainedModel) -> CutGrid:
+        """Score and rank the cuts."""
+        trial = Trial(host, donor, self.fit_texts, self.held_out)
+        host_layers = _candidate_host_layers(self.plan.config.num_hidden_layers)
+        scored_cuts = _score_cuts(trial, host_layers, self.blocks, self.seam.layer_outputs)
+
+        host_losses = trial.host_losses()
+        donor_losses = trial.donor_losses()
+        host_loss = host_losses.mean().item()
+        head_map = solve_head_map(
+            host, self.plan.host.tokenizer(), donor, self.donor_source.tokenizer(), self.fit_texts
+        )
+        sensitivity = measure_sensitivity(trial, host_layers, head_map, host_loss)
+        losses = {_rate_cut(scored, host_loss, sensitivity): scored.losses for scored in scored_cuts}
+        ranked_cuts = sorted(losses, key=lambda cut: (-cut.promise, cut.loss))
+
+        best = _by_run(losses[ranked_cuts[0]])
+        return CutGrid(
+            cuts=ranked_cuts,
+            sensitivity=sensitivity,
+            host_loss=host_loss,
+            donor_loss=donor_losses.mean().item(),
+            tokens=trial.target_count,
+            beats_host=best.clearly_beats(_by_run(self._control_losses(host_losses))),
+            beats_donor=best.clearly_beats(_by_run(donor_losses)),
+        )
+
+    def _control_losses(self, host_losses: Tensor) -> Tensor:
+        """The host mixed with the data's token frequencies, which a stitch can learn without any donor."""
+        targets = [token_id for text in self.held_out for token_id in text.shared_targets().host.next_ids]
+        counts = count_host_tokens(self.fit_texts, self.plan.config.vocab_size)
+        return -control_log_probs(-host_losses, torch.tensor(targets), counts)
+
+
+def _by_run(token_losses: Tensor) -> Losses:
+    run_tokens = min(RUN_TOKENS, max(1, len(token_losses) // MIN_PASSAGES))  # shorter, if there would be too few
+    runs = token_losses.double().split(run_tokens)
+    return Losses(torch.stack([run.sum() for run in runs]), torch.tensor([len(run) for run in runs]))
+
+
+def _rate_cut(scored: ScoredCut, host_loss: float, sensitivity: dict[int, float]) -> Cut:
+    """A cut is promising if the donor predicts better than the host through it, and the host passes that on."""
+    loss = scored.losses.mean().item()
+    lead = max(host_loss - loss, 0.0)
+    return Cut(
+        after_layer=scored.after_layer,
+        first_layer=scored.block.first_layer,
+        last_layer=scored.block.last_layer,
+        parameters=scored.block.parameters,
+        loss=loss,
+        promise=sensitivity[scored.after_layer] * lead,
+    )
+
+
+def _candidate_host_layers(layer_count: int) -> list[int]:
     """Evenly spaced host layers, from the first to the last."""
     return sorted({round(step * (layer_count - 1) / (MAX_HOST_LAYERS - 1)) for step in range(MAX_HOST_LAYERS)})
 
 
-def candidate_blocks(plan: Plan, budget: float | None) -> list[Block]:
+def _candidate_blocks(plan: Plan, budget: float | None) -> list[Block]:
     """For each of several first layers, the longest block within the budget. The plan's one seam names the donor."""
     [seam] = plan.config.seams
     donor = plan.donors[seam.name]
@@ -115,7 +203,7 @@ def _stands_alone(block: Block, seam: SeamConfig) -> bool:
     return True
 
 
-def score_cuts(trial: Trial, host_layers: list[int], blocks: list[Block], layer_outputs: int) -> list[ScoredCut]:
+def _score_cuts(trial: Trial, host_layers: list[int], blocks: list[Block], layer_outputs: int) -> list[ScoredCut]:
     """Score every block after every host layer.
 
     `layer_outputs` is the length of the tuple that a donor layer returns, or 0 for a bare tensor.

@@ -1,6 +1,6 @@
-"""The two models and the texts that every measurement of `oblivion scan` works on.
+"""The two models and the texts on which `oblivion scan` measures cuts.
 
-The host is the model to improve, and the donor is the model that might improve it. Their tokenizers may differ, so
+A cut runs some layers of one model, the donor, inside another, the host. Their tokenizers may differ, so
 losses are taken only on the "shared targets" of a text: the next tokens that cover the same characters in both.
 """
 
@@ -43,13 +43,14 @@ class Trial:
         return F.cross_entropy(logits, next_ids, reduction="none").cpu()
 
     def host_loss_from(self, text: AlignedText) -> float:
-        """What one held-out text contributes to `host_loss`."""
+        """What one held-out text contributes to the host's mean loss."""
         losses = self.token_losses(self.host, text.host_ids, text.shared_targets().host)
         return losses.sum().item() / self.target_count
 
-    def host_loss(self) -> float:
-        """The host's mean loss over all held-out targets."""
-        return sum(self.host_loss_from(text) for text in self.held_out)
+    def host_losses(self) -> Tensor:
+        """The host's loss on each held-out target."""
+        losses = [self.token_losses(self.host, text.host_ids, text.shared_targets().host) for text in self.held_out]
+        return torch.cat(losses)
 
     def donor_losses(self) -> Tensor:
         """The donor's loss on each held-out target, when it reads its own tokens."""

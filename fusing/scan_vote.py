@@ -1,145 +1,102 @@
-"""Scores a vote for `oblivion scan`, and the control that every use of a donor must beat.
+"""Tries a vote for `oblivion scan`: the very model that `fuse` would build, around two models that are already loaded.
 
-Both mix a second prediction q into the prediction p of the host, the model to improve:
-
-    (1 - w) p + w q  =  p (1 + w (q / p - 1))
-
-In the vote, q is the prediction of the donor, a second model that reads the host's tokens. In the control, q is how
-common each token is in the data. Here each has a single weight w for all tokens, which is chosen on the fit texts.
+In a vote, a whole donor model runs beside a host model, and its prediction q is mixed into the host's prediction p.
+`fuse` gives each of them half, unless it has data on which to fit the donor's share token by token.
 """
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..base_errors import InputError
-from ..configuration_oblivion import OblivionConfig, SeamConfig
-from ..oblivion_block import run_stack
-from ..oblivion_tokens import TokenMap
-from ..oblivion_vote import Vote
-from ..utils.console import note
-from ..utils.models import input_device
-from .alignment import AlignedText, count_host_tokens
+from ..checkpoints.loading import build_on_meta, fast_precision
+from ..data.forms import Document
+from ..modeling_oblivion import OblivionForCausalLM, _after_stack, _before_stack
+from ..utils.console import progress
+from ..utils.models import input_device, on_device_of
+from .copies import own_tensors
+from .fuse import _even_shares
 from .plan import Plan
-from .scan_trial import Trial
+from .reading import vocabulary_tables
+from .scan_passages import Reader
 from .selfcheck import self_check
-from .streams import text_logits
-from .token_tables import build_token_tables
-from .vocabulary import Vocabulary
-
-WEIGHTS = torch.linspace(0, 0.98, 50)  # the values of w that are tried
-PSEUDOCOUNT = 0.01  # so that the control gives some probability to tokens that the fit texts lack
+from .vote_fit import fit_votes, label_ballots
 
 
-class VoteScore(NamedTuple):
-    """Losses on each held-out token. If these two models cannot vote, the vote's `losses` are the host's own."""
+class LabelVotes(NamedTuple):
+    """For each token that the host had to predict: log(q / p), and the donor's share of the mix."""
 
-    losses: Tensor
-    control_losses: Tensor
-    is_possible: bool
-
-
-class _Predictions(NamedTuple):
-    """For each token that is to be predicted: p, and q / p for the control and for the vote."""
-
-    host_probabilities: Tensor
-    control_ratios: Tensor
-    vote_ratios: Tensor
+    log_ratios: Tensor
+    shares: Tensor
 
 
-class _Voter:
-    """Makes a loaded donor vote as it would in a fusion, with the fusion's own modules, and no copy of its weights."""
+class TrialVote:
+    """One way round of voting. This raises an `InputError` if the models cannot vote so, and needs no weights for that.
 
-    def __init__(self, donor: PreTrainedModel, seam: SeamConfig, tables: dict[str, Tensor]) -> None:
-        self.donor = donor
-        with torch.device("meta"):
-            self.token_map = TokenMap(seam)
-            self.vote = Vote(seam, host_width=0)  # that width only sizes the layer that learns w, which is not used
-        self.vote.head = nn.Identity()  # type: ignore[assignment]  # so that no memory is allocated for a head
-        modules = nn.ModuleDict({"tokens": self.token_map, "vote": self.vote})  # named as in a seam, like the tables
-        modules.to_empty(device="cpu").load_state_dict(tables, strict=False)
-        self.vote.head = donor.get_output_embeddings()
+    Args:
+        plan: A fusion with one seam, which names the donor.
+        reader: The host's.
+    """
 
-    def ratios(self, host_probabilities: Tensor, host_ids: Tensor, positions: list[int]) -> Tensor:
-        """q / p at these positions of a text, [positions, host vocabulary]."""
-        length = max(positions, default=0) + 1
-        embeddings = self.token_map(host_ids[None, :length], torch.arange(length)[None], self._embed)
-        donor_states = run_stack(self.donor.get_decoder(), embeddings)[0, positions]
-        return self.vote.ratio(host_probabilities, donor_states)
+    def __init__(self, plan: Plan, reader: Reader) -> None:
+        self.plan = plan
+        self.reader = reader
+        [self.seam] = plan.config.seams
+        self_check(plan)
+        self.tensors = vocabulary_tables(self.seam, plan.host, plan.donors[self.seam.name])
+        self.tensors.update(_even_shares(plan.config)[self.seam.name])
 
-    def _embed(self, donor_ids: Tensor) -> Tensor:
-        return self.donor.get_input_embeddings()(donor_ids.to(input_device(self.donor)))
+    def fit(self, host: PreTrainedModel, donor: PreTrainedModel, passages: list[Document], tokens: int) -> None:
+        """From now on, try the vote that `fuse --calibrate` would make of these passages."""
+        readable = [passage.with_only(self.reader.media_kinds) for passage in passages]
+        with self._fusion(host, donor) as fusion:
+            fitted = fit_votes(fusion, [self.seam.name], self.reader.maker, readable, tokens)
+        for name, tensor in fitted.items():
+            self.tensors[name.removeprefix(f"seams.{self.seam.name}.")] = tensor
 
+    def run(self, host: PreTrainedModel, donor: PreTrainedModel, passages: list[Document]) -> LabelVotes:
+        """How the donor votes on the passages."""
+        ballots = []
+        label = f"Scoring a vote in {self.plan.host.credit}"
+        with self._fusion(host, donor) as fusion, progress(label, len(passages)) as advance:
+            for passage in passages:
+                for batch in self.reader.batches(passage):
+                    with fast_precision(host):
+                        chunks = list(label_ballots(fusion, on_device_of(host, batch), gates=1.0))
+                    ballots += [chunk.ballots[self.seam.name] for chunk in chunks]
+                advance(1)
+        return LabelVotes(
+            log_ratios=torch.cat([ballot.ratio for ballot in ballots]).flatten().log().cpu(),
+            shares=torch.cat([ballot.weight for ballot in ballots]).flatten().cpu(),
+        )
 
-def score_vote(trial: Trial, plan: Plan) -> VoteScore:
-    """Fit the weight of the vote and of the control, and score both. The plan's one seam names the donor."""
-    voter = _build_voter(trial.donor, plan)
-    counts = count_host_tokens(trial.fit_texts, plan.config.vocab_size) + PSEUDOCOUNT
-    frequencies = counts / counts.sum()
+    @contextmanager
+    def _fusion(self, host: PreTrainedModel, donor: PreTrainedModel) -> Iterator[OblivionForCausalLM]:
+        """The fusion holds the two models' own modules, so it takes no memory, and they run wherever they lie.
 
-    # One number needs few texts to fit it.
-    fitting = _predict(trial, trial.fit_texts[: len(trial.held_out)], frequencies, voter)
-    vote_weight = _best_weight(fitting.vote_ratios)
-    control_weight = _best_weight(fitting.control_ratios)
+        They may be the caller's, so every hook is taken off them again.
+        """
+        fusion = build_on_meta(OblivionForCausalLM, self.plan.config).eval()
+        seam = fusion.seams[self.seam.name]
+        tensors = {}
+        for name, placeholder in own_tensors(seam).items():
+            tensor = self.tensors.get(name, torch.zeros(placeholder.shape))
+            tensors[name] = tensor.to(input_device(host), placeholder.dtype)
+        seam.load_state_dict(tensors, strict=False, assign=True)
 
-    held_out = _predict(trial, trial.held_out, frequencies, voter)
-    vote_probabilities = held_out.host_probabilities * _mixing_factor(vote_weight, held_out.vote_ratios)
-    control_probabilities = held_out.host_probabilities * _mixing_factor(control_weight, held_out.control_ratios)
-    return VoteScore(
-        losses=-vote_probabilities.log(),
-        control_losses=-control_probabilities.log(),
-        is_possible=voter is not None,
-    )
+        head = donor.get_output_embeddings()
+        fusion.host = host
+        seam.block = donor.get_decoder()
+        seam.vote.head = head
 
+        def to_donor_dtype(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+            return args[0].to(donor.dtype)  # a saved fusion has one dtype, and these models may have two
 
-def _build_voter(donor: PreTrainedModel, plan: Plan) -> _Voter | None:
-    """None if either model fails the check for a vote. The user is then told why."""
-    [(name, donor_source)] = plan.donors.items()
-    whole_donor = SeamConfig(name=name, donor_config=donor_source.config)
-    config = OblivionConfig(host_config=plan.host.config, seams=[whole_donor])
-    try:
-        self_check(replace(plan, config=config))
-    except InputError as error:
-        note(str(error))
-        return None
-    [seam] = config.seams  # the config's own copy, with what the check measured
-    host_vocabulary = Vocabulary.of_model(plan.host, seam.known_tokens)
-    donor_vocabulary = Vocabulary.of_model(donor_source, seam.donor_config.vocab_size)
-    tables = build_token_tables(seam, host_vocabulary, donor_vocabulary)
-    return _Voter(donor, seam, tables)
-
-
-def _predict(trial: Trial, texts: list[AlignedText], frequencies: Tensor, voter: _Voter | None) -> _Predictions:
-    """The predictions for the tokens of these texts that both tokenizers split off alike."""
-    host_probabilities = []
-    control_ratios = []
-    vote_ratios = []
-    for text in texts:
-        targets = text.shared_targets().host
-        with trial.precision():
-            probabilities = text_logits(trial.host, text.host_ids)[targets.positions].float().softmax(-1).cpu()
-            if voter is None:
-                ratios = torch.ones_like(probabilities)
-            else:
-                ratios = voter.ratios(probabilities, torch.tensor(text.host_ids), targets.positions)
-        next_ids = torch.tensor(targets.next_ids, dtype=torch.long)
-        rows = torch.arange(len(next_ids))
-        target_probabilities = probabilities[rows, next_ids].clamp_min(1e-30)
-        host_probabilities.append(target_probabilities)
-        control_ratios.append(frequencies[next_ids] / target_probabilities)
-        vote_ratios.append(ratios[rows, next_ids])
-    return _Predictions(torch.cat(host_probabilities), torch.cat(control_ratios), torch.cat(vote_ratios))
-
-
-def _mixing_factor(weight: Tensor, ratios: Tensor) -> Tensor:
-    """The factor by which mixing changes p, given q / p."""
-    return 1 + weight * (ratios - 1)
-
-
-def _best_weight(ratios: Tensor) -> Tensor:
-    """The one of `WEIGHTS` under which the tokens are most likely."""
-    log_likelihoods = _mixing_factor(WEIGHTS[:, None], ratios).log().sum(1)
-    return WEIGHTS[log_likelihoods.argmax()]
+        with ExitStack() as hooks:
+            hooks.enter_context(host.get_decoder().register_forward_pre_hook(_before_stack, with_kwargs=True))
+            hooks.enter_context(host.get_decoder().register_forward_hook(_after_stack, with_kwargs=True))
+            hooks.enter_context(head.register_forward_pre_hook(to_donor_dtype))
+            yield fusion

@@ -13,8 +13,13 @@ from safetensors.torch import load_file
 
 import oblivion
 from oblivion import InputError
+from oblivion.checkpoints.loading import load_model
+from oblivion.checkpoints.source import Source
+from oblivion.data.documents import Documents
+from oblivion.fusing.plan import plan_fusion
+from oblivion.fusing.recipe import read_recipe
 from oblivion.fusing.ridge import Ridge, outlier_weights
-from oblivion.fusing.scan_report import Scan, compare_choices
+from oblivion.fusing.scan_cuts import CutSearch
 from oblivion.modeling_oblivion import HEAD_MAPS
 from oblivion.oblivion_seam import Seam
 from oblivion.training import train as training
@@ -55,28 +60,37 @@ def calibrated(parents, expert, texts, tmp_path_factory):
 def test_a_scan_finds_a_donor_that_knows_the_data_and_its_recipe_fuses(parents, expert, texts, tmp_path):
     seeing = parents / "glimmer"  # so the donor cannot take its place, and the budget is too small for a vote
     found = oblivion.scan(seeing, expert, texts, tmp_path / "best.yaml", budget=25_000)
-    assert found.promising and found.recommendation == "cut"
-    assert found.donor_loss < found.cuts[0].loss < found.host_loss - 1
+    assert found.recommendation == "cut" and str(found).startswith("Cut expert into glimmer")
+    assert found.grid.donor_loss < found.cuts[0].loss < found.grid.host_loss - 1
+    assert "If you need no pictures or video, expert alone is" in found.verdict
     (seam,), best = load(oblivion.fuse(tmp_path / "best.yaml", tmp_path / "fused")).seams.values(), found.cuts[0]
     assert (seam.config.after_layer, seam.config.first_layer) == (best.after_layer, best.first_layer)
     assert sum(weight.numel() for weight in seam.parameters()) == best.parameters
     unbeaten = [
         x for x in found.cuts if not any(y.parameters <= x.parameters and y.promise > x.promise for y in found.cuts)
     ]
-    assert found.frontier == sorted(unbeaten, key=lambda cut: cut.parameters) and found.frontier[-1] == best
+    assert found.grid.frontier == sorted(unbeaten, key=lambda cut: cut.parameters) and found.grid.frontier[-1] == best
     drawn = [element.text for element in ElementTree.parse(tmp_path / "best.svg").iter()]
     assert all(f"{cut.loss:.2f}" in drawn and f"{cut.loss:.2f}" in str(found) for cut in found.cuts)
     with pytest.raises(InputError, match="already exists"):
         oblivion.scan(parents / "gpt2", expert, texts, tmp_path / "best.yaml")
 
 
-def test_a_scan_says_when_a_donor_has_nothing_to_offer(parents, expert, texts):
+def test_a_scan_says_when_a_donor_has_nothing_to_offer_and_then_tries_no_cut(parents, expert, texts, tmp_path):
     for budget in (None, 25_000):
-        assert "nothing to offer" in str(oblivion.scan(expert, parents / "qwen", texts, tokens=900, budget=budget))
+        found = oblivion.scan(expert, parents / "qwen", texts, tmp_path / f"{budget}.yaml", tokens=900, budget=budget)
+        assert "nothing to offer" in found.advice[0] and found.grid is None
+    assert [path.name for path in tmp_path.glob("*.*")] == ["None.yaml"]  # no vote is within the budget
+
+
+def grid_of_cuts(host, donor, data):
+    plan = plan_fusion(read_recipe({"host": str(host), "seams": [tiny.seam("donor", str(donor), 0, 3, 0)]}))
+    search = CutSearch(plan, Documents(data, None), budget=None, tokens=24_000)
+    return search.run(load_model(Source(host)), load_model(Source(donor)))
 
 
 def test_a_model_scanned_against_itself_loses_nothing_where_it_was_cut(expert, texts):
-    found = oblivion.scan(expert, expert, texts)
+    found = grid_of_cuts(expert, expert, texts)
     assert found.host_loss == pytest.approx(found.donor_loss)
     rejoined = [cut.loss for cut in found.cuts if cut.first_layer == cut.after_layer + 1]
     assert rejoined == pytest.approx([found.donor_loss] * 3, abs=0.03)
@@ -87,7 +101,7 @@ def test_a_scan_avoids_layers_whose_advice_the_host_would_drown(parents, expert,
     host.transformer.h[-1].mlp.c_proj.weight.data *= 1000
     for part in (host, tiny.tokenizer()):
         part.save_pretrained(tmp_path)
-    found = oblivion.scan(tmp_path, expert, texts)
+    found = grid_of_cuts(tmp_path, expert, texts)
     *below, last = found.sensitivity.values()
     assert max(below) < 0.1 and last == 1
     promises = [found.sensitivity[cut.after_layer] * (found.host_loss - cut.loss) for cut in found.cuts]
@@ -113,15 +127,6 @@ def test_a_budget_shortens_the_blocks(parents, expert, texts):
     assert max(cut.parameters for cut in cuts) <= 10_000
     with pytest.raises(InputError, match="fits the budget"):
         oblivion.scan(parents / "gpt2", expert, texts, budget=100)
-
-
-@pytest.mark.parametrize(
-    ("vote", "cut", "said"), [(1, 3, "Raise the budget"), (3, 3, "nothing to"), (1, 1.5, "cut it in")]
-)
-def test_a_gain_that_only_the_budget_bars_is_not_called_nothing(vote, cut, said):
-    losses = {way: loss + torch.rand(640) for way, loss in {"vote": vote, "donor": 3, "cut": cut}.items()}
-    compared = compare_choices(2 + torch.rand(640), losses, dict.fromkeys(losses, 1), {"vote": "over the budget"})
-    assert said in Scan("host", "donor", "name", [], {}, 2, 3, 640, **compared._asdict()).verdict
 
 
 def test_one_huge_token_does_not_decide_the_fit():

@@ -1,11 +1,14 @@
 """A fitted vote beside its parents, and what `eval` and `scan` say of them."""
 
+import json
 import math
 
+import omni
 import pytest
 import tiny
 import torch
 import transformers as tf
+from PIL import Image
 
 import oblivion
 
@@ -58,20 +61,64 @@ def test_training_fits_a_vote_too_and_a_control_gains_less(experts, tmp_path):
     assert own["host_loss"] == pytest.approx(oblivion.eval(experts[0], UNSEEN)["loss"], abs=1e-5)
 
 
-def test_scan_recommends_a_vote_the_donor_or_nothing(experts, parents, tmp_path):
-    found = oblivion.scan(*experts, SEEN * 2, tmp_path / "best.yaml")
-    low, high = found.choices["vote"].interval
-    assert found.recommendation == "vote" and 0 < low < found.choices["vote"].gain < high
-    assert (
-        oblivion.OblivionConfig.from_pretrained(oblivion.fuse(tmp_path / "best.yaml", tmp_path / "out")).seams[0].votes
-    )
-    assert oblivion.scan(*experts, WORDS * 2).recommendation == "donor"
-    assert oblivion.scan(*experts, SUMS * 2).recommendation == "nothing"
+def test_scan_recommends_a_vote_the_donor_or_nothing(experts, tmp_path, command):
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SEEN * 2))
+    options = ["--data", tmp_path / "data.jsonl", "--tokens", 6000, "--out", tmp_path / "best.yaml"]
+    printed = command("scan", *experts, *options)
+    assert printed.startswith("Fuse them, with ") and "cut" not in printed
+    assert "a vote with gpt2 as the host" in printed and "a vote with llama as the host" in printed
+    assert not (tmp_path / "best.svg").exists()
+    config = oblivion.OblivionConfig.from_pretrained(oblivion.fuse(tmp_path / "best.yaml", tmp_path / "out"))
+    assert config.seams[0].votes and printed.startswith(f"Fuse them, with {config.host} as the host")
+    assert oblivion.scan(*experts, WORDS * 2, tokens=3000).recommendation == "donor"
+    assert oblivion.scan(*experts, SUMS * 2, tokens=3000).recommendation == "nothing"
+
+
+def test_scan_scores_what_eval_does_for_each_model_and_each_way_round(experts, tmp_path):
+    turns = [{"role": "user", "content": "the thin?"}, {"role": "assistant", "content": "in the 101+3=104; we swam"}]
+    chats = [{"messages": turns}] * 4  # all alike, so that any sample of them has the same mean
+    loaded = [tf.AutoModelForCausalLM.from_pretrained(folder) for folder in experts]
+    found = oblivion.scan(*loaded, chats)
+    for key, host_key, pair in (("vote", "host", experts), ("reversed vote", "donor", experts[::-1])):
+        expected = bits(oblivion.eval(oblivion.fuse(recipe(*pair), tmp_path / key), chats))
+        assert found.choices[key].bits_per_byte == pytest.approx(expected["fusion"], rel=1e-4)
+        assert found.choices[host_key].bits_per_byte == pytest.approx(expected["host"], rel=1e-4)
+    assert not any(part._forward_hooks or part._forward_pre_hooks for model in loaded for part in model.modules())
+
+
+def test_scan_fits_a_vote_where_an_even_mix_is_not_enough(experts):
+    found = oblivion.scan(*experts, SUMS * 3 + WORDS[:30], tokens=16_000)
+    scores = {key: choice.bits_per_byte for key, choice in found.choices.items()}
+    assert scores["fitted vote"] < min(scores["host"], scores["vote"]), found
+    assert found.recommendation == "vote" and "--calibrate" in found.verdict
+
+
+def test_scan_shows_pictures_to_the_model_that_sees_and_prefers_it_as_the_host(parents, tmp_path):
+    processor = tiny.glimmer_processor()
+    processor.chat_template = omni.muse_processor().chat_template
+    for part in (tiny.stock(tiny.glimmer()), processor):
+        part.save_pretrained(tmp_path / "seeing")
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "red.png")
+    question = [{"type": "image", "image": str(tmp_path / "red.png")}, {"type": "text", "text": "what?"}]
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "a cat"}]
+    choices = oblivion.scan(parents / "llama", tmp_path / "seeing", [{"messages": turns}] * 4).choices
+    assert list(choices) == ["host", "donor", "reversed vote", "vote"] and "image" in choices["vote"].lost_media
+    assert choices["reversed vote"].bits_per_byte == pytest.approx(choices["donor"].bits_per_byte)  # silent after media
+
+
+def test_scan_says_what_a_donor_cannot_read(parents, tmp_path, capsys):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turn.') }}{% endif %}" + tiny.TEMPLATE
+    for part in (tiny.stock(tiny.llama()), tiny.tokenizer(chat_template=strict)):
+        part.save_pretrained(tmp_path)
+    turns = [{"role": role, "content": "we swam"} for role in ("system", "user", "assistant")]
+    found = oblivion.scan(parents / "gpt2", tmp_path, [{"messages": turns}] * 4)
+    assert list(found.choices) == ["host", "vote"]
+    assert "cannot read 4 of the 4 passages" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("names", [("gpt2", "llama"), ("llama", "mixtral"), ("mixtral", "gpt2")])
 def test_two_random_models_have_nothing_to_offer_each_other(parents, names):
-    assert "nothing to offer" in str(oblivion.scan(*(parents / name for name in names), SEEN))
+    assert "nothing to offer" in str(oblivion.scan(*(parents / name for name in names), SEEN, tokens=3000))
 
 
 def test_a_donor_that_has_moved_is_found_when_named_and_is_else_said_to_be_missing(tmp_path, parents):

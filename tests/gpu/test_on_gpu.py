@@ -40,7 +40,10 @@ def test_the_commands_use_the_gpu(recipe, corpus, tmp_path):
     assert oblivion.generate(trained, "the", max_new_tokens=8)
     assert torch.cuda.max_memory_allocated() > before
     (tmp_path / "longer.txt").write_text(corpus.read_text() * 4)
-    assert oblivion.scan(recipe["host"], recipe["seams"][0]["donor"], tmp_path / "longer.txt").cuts
+    assert oblivion.scan(recipe["host"], recipe["seams"][0]["donor"], tmp_path / "longer.txt").choices["vote"].voter
+    host = recipe["host"]  # a copy of it that has learnt the text has something to offer, so cuts are tried
+    taught = oblivion.train(host, corpus, tmp_path / "taught", tokens=14_000, learning_rate=0.02, full=True)
+    assert oblivion.scan(host, taught, tmp_path / "longer.txt", budget=25_000).cuts
 
 
 @torch.no_grad()
