@@ -70,7 +70,7 @@ def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_
         (tmp_path / "picture.png").write_bytes(PICTURE)
         for content, options, message in [
             (picture(str(tmp_path / "picture.png")), {}, "never opened"),
-            ("Hi" * 20_000, {}, "context_length_exceeded"),
+            ("Hi" * 20_000, {}, "at most 32,768"),
         ]:
             with pytest.raises(openai.BadRequestError, match=message):
                 ask(content, **options)
