@@ -66,7 +66,7 @@ class ListedArguments:
 
     def read(self, text: str, start: int, name: str, parameters: Schema) -> ReadCall:
         """Respell the list as a JSON object, piece by piece."""
-        pieces = []
+        pieces: list[str] = []
         depth = 0
         for match in self._pieces().finditer(text, start):
             piece = match[0]
@@ -118,7 +118,7 @@ class TaggedArguments:
             re.DOTALL,
         )
         properties = parameters.get("properties") or {}
-        arguments = {}
+        arguments: dict[str, Any] = {}
         end = start
         while True:
             match = pattern.match(text, end)

@@ -6,8 +6,10 @@ requests on different sides of a switch must not share a call, and keys from bef
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 
 def longrope_modules(model: nn.Module) -> dict[nn.Module, list[int]]:
@@ -15,13 +17,14 @@ def longrope_modules(model: nn.Module) -> dict[nn.Module, list[int]]:
     modules = {}
     for module in model.modules():
         rope_type = getattr(module, "rope_type", None)
-        if rope_type == "longrope":
-            settings = [module.config.rope_parameters]
-        elif isinstance(rope_type, dict) and "longrope" in rope_type.values():
-            settings = [module.config.rope_parameters[name] for name in rope_type if rope_type[name] == "longrope"]
-        else:
+        types = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+        if "longrope" not in types:
             continue
-        modules[module] = [parameters["original_max_position_embeddings"] for parameters in settings]
+        parameters = cast(PreTrainedConfig, module.config).rope_parameters
+        settings = [parameters]
+        if isinstance(rope_type, dict):
+            settings = [parameters[name] for name in rope_type if rope_type[name] == "longrope"]
+        modules[module] = [setting["original_max_position_embeddings"] for setting in settings]
     return modules
 
 

@@ -11,7 +11,7 @@ from llguidance.hf import from_tokenizer
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..base_errors import InputError, summarize_error
+from ..base_errors import InputError
 from .grammar import AllowedReplies, GrammarWriter
 from .markup import ReplyMarkup
 
@@ -35,7 +35,7 @@ class Constraint:
     def advance(self, token_id: int) -> None:
         """Move past a token. The grammar may have proved too complex, or a setting may have overruled the mask."""
         if not self.matcher.consume_token(token_id):
-            raise InputError(f"The reply cannot be held to its schema: {summarize_error(self.matcher.get_error())}")
+            raise InputError(f"The reply cannot be held to its schema: {_reason(self.matcher)}")
 
 
 class ConstraintCompiler:
@@ -57,8 +57,7 @@ class ConstraintCompiler:
             raise InputError("A function's `parameters` are not a JSON schema.") from None
         matcher = LLMatcher(self._guidance_tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            reason = matcher.get_error().splitlines()[0]  # the lines after it quote our grammar
-            raise InputError(f"The schema cannot be enforced: {reason:.400}")
+            raise InputError(f"The schema cannot be enforced: {_reason(matcher)}")
         return Constraint(matcher)
 
     @cached_property
@@ -73,3 +72,8 @@ class ConstraintCompiler:
             if self._guidance_tokenizer.is_special_token(token_id):
                 special_ids[token.content] = token_id
         return special_ids
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """The first line of its error. Those after it quote our grammar."""
+    return matcher.get_error().partition("\n")[0][:400]
