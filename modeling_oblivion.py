@@ -21,6 +21,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -185,17 +186,25 @@ def _after_stack(stack: nn.Module, args: tuple, kwargs: dict[str, Any], output: 
         kwargs["seam_call"].host_states = output[0]
 
 
-def _add_hooks(host: PreTrainedModel, config: OblivionConfig) -> None:
+def add_hooks(host: PreTrainedModel, config: OblivionConfig) -> list[RemovableHandle]:
+    """Register the hooks through which `host` runs the seams."""
     _, layers = find_layers(host)
+    stack = host.get_decoder()
+    handles = [
+        stack.register_forward_pre_hook(_before_stack, with_kwargs=True),
+        stack.register_forward_hook(_after_stack, with_kwargs=True),
+    ]
     for index in sorted({seam.after_layer for seam in config.seams if seam.writes}):
         names = [seam.name for seam in config.seams if seam.after_layer == index]
         # Ours go ahead of the hooks that record `hidden_states`, so that those include what the seams add.
         if index == BEFORE_FIRST_LAYER:
-            layers[0].register_forward_pre_hook(partial(_before_layer, names), with_kwargs=True, prepend=True)
+            hook = partial(_before_layer, names)
+            handles.append(layers[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
         else:
-            layers[index].register_forward_hook(partial(_after_layer, names), with_kwargs=True, prepend=True)
-    host.get_decoder().register_forward_pre_hook(_before_stack, with_kwargs=True)
-    host.get_decoder().register_forward_hook(_after_stack, with_kwargs=True)
+            handles.append(
+                layers[index].register_forward_hook(partial(_after_layer, names), with_kwargs=True, prepend=True)
+            )
+    return handles
 
 
 def _parts_outside(module: nn.Module, excluded: list[nn.Module]) -> list[nn.Module]:
@@ -433,7 +442,7 @@ class OblivionForCausalLM(StrictPreTrainedModel, FusionGenerationMixin):
         self.is_recurrent = self.base_model.is_recurrent
         if config.reads_text:  # each step tokenises in Python
             self._can_compile_fullgraph = False
-        _add_hooks(self.host, config)
+        add_hooks(self.host, config)
 
         # `post_init` gathers these from direct children only, and the blocks lie deeper.
         for rule in ("_no_split_modules", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):

@@ -97,7 +97,7 @@ def fuse(
             calibration = calibrate_cuts(plan, untrained, documents, calibration_tokens)
         for name, weight in calibration.input_stitches.items():
             seam_tensors[name] = {"input_stitch.weight": weight}
-        for name, share in _even_shares(plan.config).items():
+        for name, share in even_shares(plan.config).items():
             seam_tensors.setdefault(name, {}).update(share)
         for name, trained_seam in trained.items():
             seam_tensors[name] = trained_seam.tensors
@@ -133,7 +133,7 @@ def _vocabulary_tables(plan: Plan, recipe: Recipe) -> TensorsBySeam:
     return tables
 
 
-def _even_shares(config: OblivionConfig) -> TensorsBySeam:
+def even_shares(config: OblivionConfig) -> TensorsBySeam:
     """The tensors that give the host and each donor that votes the same share of the mix, on plain text.
 
     Votes are mixed in one after another, so the nth takes 1 / (n + 1). The sigmoid of a fresh vote is a half. After

@@ -6,9 +6,8 @@ text, which can be compared across tokenizers.
 """
 
 import math
-import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -25,6 +24,7 @@ from ..data.rows import Batch, RowMaker, TokenRow
 from ..utils.console import note, progress
 from ..utils.models import modalities, on_device_of
 from .scan_losses import MIN_PASSAGES, Losses, control_log_probs
+from .vote_fit import shuffled_passages
 
 PASSAGE_CHARACTERS = 1024  # of a long text. The intervals resample passages, so a few pages must make several
 SCORED_SHARE = 0.25  # of the tokens
@@ -90,25 +90,10 @@ def choose_passages(host: Reader, donor: Reader, documents: Documents, tokens: i
     checker = donor if only_donor_takes_media else host
     checker.maker.check(documents)
 
-    passages = _split(host, _shuffled_passages(documents.sample()), tokens)
+    passages = _split(host, shuffled_passages(documents.sample(), PASSAGE_CHARACTERS), tokens)
     if not passages.spare:
         raise InputError(f"{documents.name} is too short to fit on one part and score on another. A few pages will do.")
     return _readable_by(donor, passages)
-
-
-def _shuffled_passages(documents: list[Document]) -> list[Document]:
-    """The order is the same on every run."""
-    passages = []
-    for document in documents:
-        if document.messages or document.prompt:
-            passages.append(document)
-            continue
-        for start in range(0, len(document.text), PASSAGE_CHARACTERS):
-            end = start + PASSAGE_CHARACTERS
-            unfinished = document.unfinished or end < len(document.text)
-            passages.append(replace(document, text=document.text[start:end], unfinished=unfinished))
-    random.Random(0).shuffle(passages)
-    return passages
 
 
 def _split(host: Reader, passages: list[Document], tokens: int) -> Passages:

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.loading import build_on_meta, fast_precision
 from ..data.forms import Document
-from ..modeling_oblivion import OblivionForCausalLM, _after_stack, _before_stack
+from ..modeling_oblivion import OblivionForCausalLM, add_hooks
 from ..utils.console import progress
 from ..utils.models import input_device, on_device_of
 from .copies import own_tensors
-from .fuse import _even_shares
+from .fuse import even_shares
 from .plan import Plan
 from .reading import vocabulary_tables
 from .scan_passages import Reader
@@ -47,7 +47,7 @@ class TrialVote:
         [self.seam] = plan.config.seams
         self_check(plan)
         self.tensors = vocabulary_tables(self.seam, plan.host, plan.donors[self.seam.name])
-        self.tensors.update(_even_shares(plan.config)[self.seam.name])
+        self.tensors.update(even_shares(plan.config)[self.seam.name])
 
     def fit(self, host: PreTrainedModel, donor: PreTrainedModel, passages: list[Document], tokens: int) -> None:
         """From now on, try the vote that `fuse --calibrate` would make of these passages."""
@@ -96,7 +96,7 @@ class TrialVote:
             return args[0].to(donor.dtype)  # a saved fusion has one dtype, and these models may have two
 
         with ExitStack() as hooks:
-            hooks.enter_context(host.get_decoder().register_forward_pre_hook(_before_stack, with_kwargs=True))
-            hooks.enter_context(host.get_decoder().register_forward_hook(_after_stack, with_kwargs=True))
+            for handle in add_hooks(host, fusion.config):
+                hooks.enter_context(handle)
             hooks.enter_context(head.register_forward_pre_hook(to_donor_dtype))
             yield fusion

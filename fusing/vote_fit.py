@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from ..base_errors import InputError
 from ..base_loss import IGNORED
 from ..checkpoints.loading import fast_precision
 from ..data.forms import Document
-from ..data.rows import RowMaker, TokenRow
+from ..data.rows import Batch, RowMaker, TokenRow
 from ..modeling_oblivion import Gates, OblivionForCausalLM
 from ..oblivion_vote import CONFIDENCE_FEATURES, MIN_PROBABILITY, Ballot, cast_ballots, tokens_per_vote_chunk
 from ..utils.console import note, progress
@@ -57,7 +57,7 @@ class Split(Enum):
 
 
 @torch.no_grad()
-def label_ballots(model: OblivionForCausalLM, batch: dict[str, Any], gates: Gates) -> Iterator[LabelBallots]:
+def label_ballots(model: OblivionForCausalLM, batch: Batch, gates: Gates) -> Iterator[LabelBallots]:
     """Run the model on a batch with `labels`, and yield how each donor voted on the labels, a chunk at a time."""
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     vote_inputs = model.base_model(**inputs, gates=gates, use_cache=False).vote_inputs
@@ -104,20 +104,23 @@ def fit_votes(
     return tensors
 
 
-def _shuffled_rows(maker: RowMaker, documents: list[Document]) -> Iterator[TokenRow]:
-    """Rows from all over the documents. Long texts are shuffled in passages, so that no single one fills the budget."""
+def shuffled_passages(documents: list[Document], characters: int) -> list[Document]:
+    """The documents in a fixed random order. Plain text is first cut up, so that no single one fills a budget."""
     passages = []
     for document in documents:
-        is_plain_text = bool(document.text) and not document.prompt
-        if not is_plain_text:
+        if document.messages or document.prompt:
             passages.append(document)
             continue
-        for start in range(0, len(document.text), TEXT_CHARACTERS):
-            end = start + TEXT_CHARACTERS
+        for start in range(0, len(document.text), characters):
+            end = start + characters
             unfinished = document.unfinished or end < len(document.text)
             passages.append(replace(document, text=document.text[start:end], unfinished=unfinished))
     random.Random(0).shuffle(passages)
-    for passage in passages:
+    return passages
+
+
+def _shuffled_rows(maker: RowMaker, documents: list[Document]) -> Iterator[TokenRow]:
+    for passage in shuffled_passages(documents, TEXT_CHARACTERS):
         yield from maker.rows([passage], allow_none=True)
 
 
@@ -139,7 +142,7 @@ def _take_tokens(rows: Iterable[TokenRow], budget: int) -> Iterator[TokenRow]:
 
 
 def _collect_samples(
-    model: OblivionForCausalLM, names: list[str], batches: Iterable[dict[str, Any]], tokens: int
+    model: OblivionForCausalLM, names: list[str], batches: Iterable[Batch], tokens: int
 ) -> Iterator[list[Samples]]:
     """For each batch, what the regression needs. Features are kept only for the votes in `names`, which are fitted."""
     open_gates: Gates = dict.fromkeys(names, 1.0)
