@@ -212,6 +212,8 @@ def _apply_template(tokenizer: PreTrainedTokenizerBase, conversation: Conversati
     options = dict(conversation.template_options)
     if not options.get("chat_template"):
         options["chat_template"] = None if tokenizer.chat_template else PLAIN_TEMPLATE
+    if conversation.tools and "xml_tools" in str(options["chat_template"] or tokenizer.chat_template):
+        options.setdefault("xml_tools", conversation.tools)  # SmolLM3's template reads its tools under this name
     try:
         return tokenizer.apply_chat_template(conversation.messages, tools=conversation.tools, tokenize=False, **options)
     except (TemplateError, TypeError, ValueError) as error:

@@ -145,13 +145,6 @@ class ToolCallFormat:
             head = next_head
 
 
-def tool_options(tokenizer: PreTrainedTokenizerBase, tools: list[Tool] | None) -> dict[str, Any]:
-    """The template options that offer these tools, besides `tools` itself. SmolLM3 reads them under another name."""
-    if tools and "xml_tools" in str(tokenizer.chat_template):
-        return {"xml_tools": tools}
-    return {}
-
-
 def text_head(tokenizer: PreTrainedTokenizerBase) -> str:
     """What the model writes before the text of an answer, such as the name of a channel. For most it is nothing."""
     try:
@@ -187,7 +180,7 @@ def _conversation(tokenizer: PreTrainedTokenizerBase, *replies: Message) -> Conv
     }
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     tool = {"type": "function", "function": {"name": NAME, "description": "A function.", "parameters": parameters}}
-    return Conversation([{"role": "user", "content": "Hello"}, *replies], [tool], tool_options(tokenizer, [tool]))
+    return Conversation([{"role": "user", "content": "Hello"}, *replies], [tool])
 
 
 def _render_prompt(tokenizer: PreTrainedTokenizerBase) -> str:

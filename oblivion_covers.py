@@ -282,7 +282,8 @@ class Translator:
             if token_id < len(self.spellings):
                 known.append(token_id)
             else:
-                known += spell_greedily(self.text_tokenizer.id_to_token(token_id).encode(), self.id_of_spelling)
+                content = self.text_tokenizer.id_to_token(token_id) or ""
+                known += spell_greedily(content.encode(), self.id_of_spelling)
         return known
 
     def _encode_prompt(self, history: Symbols) -> TokenIds:

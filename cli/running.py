@@ -114,6 +114,9 @@ def chat_page(
     address: Address = "127.0.0.1",
     port: Port = 7860,
     space: Annotated[Path | None, Option(help="Do not serve the page, but write it here as a Space.")] = None,
+    with_weights: Annotated[
+        bool, Option("--with-weights", help="Put a local model in the Space, where visitors can download it.")
+    ] = False,
     gates: Gates = None,
     system: System = None,
     device: Device = None,
@@ -121,7 +124,15 @@ def chat_page(
 ) -> None:
     """Serve a chat page. For a fusion, it shows the answers before and after fusing."""
     written = oblivion.app(
-        model, host=address, port=port, space=space, gates=parse_gates(gates), system=system, device=device, dtype=dtype
+        model,
+        host=address,
+        port=port,
+        space=space,
+        with_weights=with_weights,
+        gates=parse_gates(gates),
+        system=system,
+        device=device,
+        dtype=dtype,
     )
     if written:
         note(f"Wrote {written}.")

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..oblivion_seam import rms_norm
+from ..utils.token_bytes import REPLACEMENT_CHARACTER
 from .alignment import AlignedText, count_host_tokens
 from .ridge import Ridge
 from .streams import read_last_stream, text_logits
-from .vocabulary import REPLACEMENT_CHARACTER, Vocabulary
+from .vocabulary import Vocabulary
 
 PENALTY = 0.3
 ROWS_PER_CHUNK = 8192  # of a head, widened to fp32 at one time

@@ -1,26 +1,18 @@
 """A tokenizer's vocabulary as bytes: what each token spells, and which tokens spell given bytes.
 
 Bytes are what the tokens of two tokenizers have in common, so `fuse` and `scan` match vocabularies through them.
-The server uses them to report the bytes of each token.
 """
 
-import re
 from collections.abc import Collection
 from typing import Self
 
 from transformers import PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..base_chat import encode, encode_text, render
 from ..base_conversation import Messages
 from ..base_errors import InputError
 from ..checkpoints.source import Source
-
-REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not whole UTF-8 characters
-# Byte-level BPE names a token with one printable character for each of its bytes.
-BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-# SentencePiece has a token for each single byte, named like <0x0A>.
-BYTE_FALLBACK = re.compile(r"<0x(..)>")
+from ..utils.token_bytes import BYTE_FALLBACK, token_bytes
 
 
 class Vocabulary:
@@ -79,7 +71,7 @@ class Vocabulary:
         texts = self.tokenizer.decode(sequences, clean_up_tokenization_spaces=False)
         names = self.tokenizer.convert_ids_to_tokens(range(count))
         return [
-            b"" if name in self.special else _token_bytes(text[prefix_length:], name)
+            b"" if name in self.special else token_bytes(text[prefix_length:], name)
             for text, name in zip(texts, names, strict=True)
         ]
 
@@ -121,15 +113,3 @@ class Vocabulary:
             if token_id in self.special.values():
                 return token_id
         return self.tokenizer.eos_token_id
-
-
-def _token_bytes(decoded: str, name: str | None) -> bytes:
-    """A token's bytes. Part of a character does not survive decoding, so that is read from the token's name."""
-    if REPLACEMENT_CHARACTER not in decoded or not name:
-        return decoded.encode()
-    fallback = BYTE_FALLBACK.fullmatch(name)
-    if fallback:
-        return bytes.fromhex(fallback[1])
-    if set(name) <= BYTE_OF_CHARACTER.keys():
-        return bytes(BYTE_OF_CHARACTER[character] for character in name)
-    return decoded.encode()

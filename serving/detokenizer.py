@@ -5,19 +5,12 @@ drop the space that a piece begins with, and one stray byte may make it rewrite 
 """
 
 import codecs
-import re
 from collections.abc import Collection
 
 from transformers import PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..base_chat import encode_text
-
-REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not whole UTF-8 characters
-# Byte-level BPE names a token with one printable character for each of its bytes.
-BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-# SentencePiece has a token for each single byte, named like <0x0A>.
-BYTE_FALLBACK = re.compile(r"<0x(..)>")
+from ..utils.token_bytes import token_bytes
 
 
 class Spelling:
@@ -58,16 +51,7 @@ class Spelling:
 
     def _spell(self, token_id: int) -> bytes:
         text = self._decode([*self.prefix_ids, token_id])[self.prefix_length :]
-        if REPLACEMENT_CHARACTER not in text:
-            return text.encode()
-        # Part of a character does not survive decoding, so it is read from the token's name.
-        name = self.tokenizer.convert_ids_to_tokens(token_id)
-        fallback = BYTE_FALLBACK.fullmatch(name)
-        if fallback:
-            return bytes.fromhex(fallback[1])
-        if set(name) <= BYTE_OF_CHARACTER.keys():
-            return bytes(BYTE_OF_CHARACTER[character] for character in name)
-        return text.encode()
+        return token_bytes(text, self.tokenizer.convert_ids_to_tokens(token_id))
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

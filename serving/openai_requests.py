@@ -19,7 +19,6 @@ from pydantic import Field, ValidationError
 from ..base_config import require
 from ..base_conversation import Conversation, Message, Tool, ToolCall, read_tool_call, text_of
 from ..base_errors import summarize_error
-from ..base_tool_calls import tool_options
 from ..utils.console import note
 from ..utils.models import seams_of
 from .grammar import AllowedReplies, JsonShape
@@ -296,7 +295,6 @@ class ChatRequest(GenerationRequest):
         with checking("tools"):
             _check_as_text(tools, "The list of tools")
         options = self.chat_template_kwargs.model_dump(exclude_none=True)
-        options.update(tool_options(encoder.tokenizer, tools))
         if self.reasoning_effort is not None:
             with checking("reasoning_effort"):
                 _require_in_template("reasoning_effort", encoder)

@@ -238,7 +238,7 @@ def test_beside_an_old_transformers_the_handler_runs_the_model_in_an_environment
         with pytest.raises(ValueError, match="is empty"):
             handler({"inputs": ""})
         answer = handler({"inputs": "Hi", "parameters": {"max_new_tokens": 5}})
-    assert answer == [{"generated_text": oblivion.generate(folder, "Hi", max_new_tokens=5)}]
+    assert answer == [{"generated_text": oblivion.generate(folder, "Hi", max_new_tokens=5, raw=True)}]
 
 
 def test_a_space_gets_weights_only_when_asked(folder, tmp_path):
