@@ -79,7 +79,7 @@ def main():
         result = measure(model, part, options)
         note(describe(result))
         for figures in result["sets"][0]["models"]:
-            report(part, **figures)
+            report(part, model=figures.pop("name"), **figures)
         report(part, verdict=result.get("verdict"), seconds=result["seconds"], cpu_seconds=result["cpu_seconds"])
 
 

@@ -269,7 +269,7 @@ class _Examiner:
         text = self.tokenizer.decode(reply.tokens, skip_special_tokens=True)
         if not self.tokenizer.chat_template:
             text = text.partition(PLAIN_STOP)[0]
-        grade = grade_short_answer(text, document.question.answer)
+        grade = grade_short_answer(text, document.question.answer, document.question.text)
         return Answer(float(grade.is_right), grade.answer, text, reply.is_cut_off)
 
 

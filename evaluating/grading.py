@@ -25,6 +25,7 @@ MARKED_ANSWERS = (
     re.compile(r"\banswer(?: is\b[\s*]*:?|[\s*]*:)[\s*]*([^\n]+)", re.IGNORECASE),
 )
 FIRST_SENTENCE = re.compile(r".*?(?:[.!?](?=\s)|[。\n]|\Z)")
+CLAUSE_MARKS = (". ", "! ", "? ", "。", "\n", "=")
 ARTICLES = {"a", "an", "the"}
 UNSPACED_SCRIPTS = re.compile(r"([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff])")  # Thai, Lao, kana and Han
 
@@ -36,7 +37,7 @@ class Grade(NamedTuple):
     is_right: bool
 
 
-def grade_short_answer(reply: str, expected: str) -> Grade:
+def grade_short_answer(reply: str, expected: str, question: str = "") -> Grade:
     """Compare a reply's final answer with the expected one: as a number if that is one, and otherwise as words."""
     reply = _normalize(reply.rpartition("</think>")[2])
     expected = _normalize(expected)
@@ -48,11 +49,11 @@ def grade_short_answer(reply: str, expected: str) -> Grade:
         return Grade(answer, _holds_words(answer, expected))
 
     # In a worked sum, the result follows the last equals sign.
-    numbers = list(NUMBER.finditer(marked.rpartition("=")[2]))[:1] or list(NUMBER.finditer(reply))[-1:]
-    if not numbers:
+    number = NUMBER.search(marked.rpartition("=")[2]) or _find_final_number(reply, _normalize(question))
+    if number is None:
         return Grade("", is_right=False)
-    is_right = not _values(numbers[0]).isdisjoint(_values(expected_number))
-    return Grade(numbers[0][0], is_right)
+    is_right = not _values(number).isdisjoint(_values(expected_number))
+    return Grade(number[0], is_right)
 
 
 def calls_match(calls: Sequence[FunctionCall], expected: Sequence[FunctionCall]) -> bool:
@@ -80,6 +81,19 @@ def _find_marked_answer(reply: str) -> str:
         if answers:
             return _first_sentence(answers[-1])
     return ""
+
+
+def _find_final_number(reply: str, question: str) -> re.Match[str] | None:
+    """The reply's last number. In "Tom has 14 trees after 10 years" it is 14, if 10 comes from the question."""
+    numbers = list(NUMBER.finditer(reply))
+    if not numbers:
+        return None
+    clause_start = max(reply.rfind(mark, 0, numbers[-1].start()) for mark in CLAUSE_MARKS)
+    given = {number["digits"] for number in NUMBER.finditer(question)}
+    for number in reversed(numbers):
+        if number.start() > clause_start and number["digits"] not in given:
+            return number
+    return numbers[-1]
 
 
 def _first_sentence(text: str) -> str:

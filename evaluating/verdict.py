@@ -130,9 +130,10 @@ def judge(subject: Record, rivals: Sequence[Record], set_names: Sequence[str]) -
         verdict = Verdict(opening, closest.rival.contender)
     else:
         rows_needed = max(_rows_needed(match.lead) for match in matches if not match.lead.is_win)
+        qualifier = "at least" if closest.lead.interval is None else "about"
         opening = (
             f"There is too little data to tell whether {name} is better than {label}: on {_count_rows(closest.lead)} "
-            f"its lead is {_format(closest.lead)}, and it would take about {rows_needed:,} rows to tell."
+            f"its lead is {_format(closest.lead)}, and it would take {qualifier} {rows_needed:,} rows to tell."
         )
         verdict = Verdict(opening, None, rows_needed)
 
@@ -168,7 +169,9 @@ def _rows_needed(lead: Lead) -> int:
 
 
 def _count_rows(lead: Lead) -> str:
-    return "a single row (a text file is one)" if lead.rows == 1 else f"{lead.rows:,} rows"
+    if lead.rows > 1:
+        return f"{lead.rows:,} rows"
+    return "a single question" if lead.measure == "accuracy" else "a single row (a text file is one)"
 
 
 def _name_rivals(rivals: list[Record], is_all: bool) -> str:

@@ -54,6 +54,13 @@ def test_short_answers():
     assert [reply for reply, expected in WRONG if grade_short_answer(reply, expected).is_right] == []
 
 
+def test_a_number_that_only_repeats_the_question_is_not_the_answer():
+    question = "Tom has 50 trees. How many are left after 10 years?"
+    assert grade_short_answer("50 - 36 = 14.\nTom has 14 trees after 10 years.", "14", question).is_right
+    assert grade_short_answer("40 die. He has 10 left.", "10", question).is_right
+    assert grade_short_answer("So 50 - 40 = 10", "10", question).is_right
+
+
 def test_calls_match_in_any_order_by_name_and_arguments():
     add, stop = {"name": "add", "arguments": {"a": 1, "b": [2]}}, {"name": "stop", "arguments": {}}
     assert calls_match([stop, {"name": "add", "arguments": {"b": [2.0], "a": 1, "c": None}}], [add, stop])
