@@ -86,7 +86,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
 
     if source.dtype:
         options["dtype"] = source.dtype
-    elif widen and _is_faster_in_float32(source):
+    elif widen and is_faster_in_float32(source):
         options.setdefault("dtype", torch.float32)
     if "distributed_config" not in options:  # a sharded model places itself
         if source.device:
@@ -117,7 +117,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
     return model
 
 
-def _is_faster_in_float32(source: Source) -> bool:
+def is_faster_in_float32(source: Source) -> bool:
     if source.on_gpu or _cpu_has_bfloat16():
         return False
     return WIDENING_HEADROOM * source.weight_bytes() < psutil.virtual_memory().available

@@ -15,7 +15,7 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from ..base_families import own_model_class
-from ..checkpoints.loading import _is_faster_in_float32
+from ..checkpoints.loading import is_faster_in_float32
 from ..checkpoints.source import Source
 from ..fast.switch import fast_paths_on
 from ..utils.console import note
@@ -83,7 +83,7 @@ def _describe_model(source: Source) -> dict[str, Any]:
     return {
         "model": [source.location, source.revision, source.fingerprint, files],
         "gates": [seam.gate for seam in seams_of(source.config)],
-        "precision": source.dtype or _is_faster_in_float32(source),
+        "precision": source.dtype or is_faster_in_float32(source),
         "device": [source.device, source.on_gpu, fast_paths_on()],
         "code": [version("torch"), version("transformers"), code],
     }
