@@ -10,9 +10,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from ..base_errors import InputError
 from ..base_loss import IGNORED
@@ -106,13 +105,12 @@ def score(
 def sum_by_document(
     loss_of: Callable[[Batch], float], maker: RowMaker, windows: Iterable[RowWindow], label: str, batch_size: int
 ) -> dict[int, DocumentLoss]:
-    """Each document's loss, by its number. `loss_of` gives a batch's mean loss for each labelled token."""
+    """Each document's loss, by its number. `loss_of` gives a batch's loss, averaged over its labels."""
     losses: dict[int, DocumentLoss] = defaultdict(DocumentLoss)
     with progress(label, 1) as advance:
         for window in windows:
             for rows in _batches_within_documents(window.rows, batch_size):
                 batch = maker.collate(rows)
-                batch["labels"] = _without_breaks_after_turns(batch["labels"], maker.tokenizer)
                 next_labels = batch["labels"][:, 1:]
                 targets = next_labels[next_labels != IGNORED]
 
@@ -129,7 +127,8 @@ def mean_loss(model: PreTrainedModel, batch: Batch, **model_options: Any) -> flo
     """The model's own loss on a batch, without logits that nothing needs."""
     inputs = on_device_of(model, batch)
     is_text = batch.keys() == {"input_ids", "labels"}
-    if hasattr(model, "fast_paths"):  # one of our models, which then scores every label without holding all logits
+    if hasattr(model, "fast_paths"):
+        # Our models compute the loss from their hidden states, so this limits only the logits that they return.
         inputs["logits_to_keep"] = 1
     elif is_text and "logits_to_keep" in inspect.signature(model.forward).parameters:
         # A stock model pairs the logits that it keeps with the labels that it is given, so both can skip the prompt.
@@ -145,19 +144,3 @@ def _batches_within_documents(rows: list[TokenRow], batch_size: int) -> Iterator
         document_rows = list(group)
         for start in range(0, len(document_rows), batch_size):
             yield document_rows[start : start + batch_size]
-
-
-def _without_breaks_after_turns(labels: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """Unlabel the line break that some chat templates put after the special token that ends a reply.
-
-    Generation stops at that token, so no model ever writes the break, or needs to predict it.
-    """
-    added_tokens = tokenizer.added_tokens_decoder
-    padded = F.pad(labels, (0, 1), value=IGNORED)  # so that labels at the very end are also followed by none
-    is_last_label = (padded[:, 1:-1] != IGNORED) & (padded[:, 2:] == IGNORED)  # for positions from 1 on
-    for row, previous in is_last_label.nonzero().tolist():
-        previous_id, last_id = padded[row, previous : previous + 2].tolist()
-        follows_special_token = previous_id in added_tokens and added_tokens[previous_id].special
-        if follows_special_token and tokenizer.decode([last_id]).isspace():
-            padded[row, previous + 1] = IGNORED
-    return padded[:, :-1].contiguous()

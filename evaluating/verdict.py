@@ -118,7 +118,7 @@ def judge(subject: Record, rivals: Sequence[Record], set_names: Sequence[str]) -
     if not matches:
         return Verdict(f"There is no verdict, since no other model could take the rows of {name}.", None)
 
-    closest = _find_closest(matches)
+    closest = _find_deciding_rival(matches)
     label = closest.rival.contender.label
     if closest.lead.is_win:
         beaten = _name_rivals([match.rival for match in matches], is_all=len(matches) == len(rivals))
@@ -150,7 +150,7 @@ def _format(lead: Lead) -> str:
     return format_lead(lead.measure, lead.mean, lead.interval)
 
 
-def _find_closest(matches: list[_Match]) -> _Match:
+def _find_deciding_rival(matches: list[_Match]) -> _Match:
     """The rival that decides the verdict: one that is surely as good, or else one that may be, or else the best."""
     candidates = [match for match in matches if match.lead.is_no_gain]
     if not candidates:

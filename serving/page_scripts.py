@@ -16,6 +16,25 @@ _HELPERS = """
     const remember = (key, value) => {
         try { sessionStorage.setItem(`oblivion.${key}`, JSON.stringify(value)); } catch {}
     };
+    const textArea = () => document.querySelector("#prompt textarea");
+    // Gradio applies a returned value a moment later, which would erase any key pressed meanwhile. So the text is set
+    // at once, and for a short while any change to it that is not the visitor's own is undone.
+    const putInBox = (value) => {
+        window.oblivionGuard?.abort();
+        const guard = (window.oblivionGuard = new AbortController());
+        let wanted = value.text;
+        const restore = () => {
+            if (guard.signal.aborted || textArea().value === wanted) return;
+            textArea().value = wanted;
+            textArea().dispatchEvent(new Event("input", {bubbles: true}));
+        };
+        restore();
+        textArea().addEventListener("beforeinput", restore, {signal: guard.signal});
+        textArea().addEventListener("input", () => { wanted = textArea().value; }, {signal: guard.signal});
+        const timer = setInterval(restore, 20);
+        setTimeout(() => { restore(); clearInterval(timer); guard.abort(); }, 1000);
+        return value;
+    };
     const join = (first, second) => ({
         text: [first.text, second.text].filter(Boolean).join("\\n"),
         files: [...first.files, ...second.files],
@@ -34,7 +53,7 @@ START = _function(
     const chatId = recall("id") ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
     remember("id", chatId);
     // Gradio sends no events while its connection is lost, so the text is read from the page itself.
-    addEventListener("pagehide", () => remember("text", document.querySelector("#prompt textarea").value));
+    addEventListener("pagehide", () => remember("text", textArea().value));
     const draft = {text: recall("text") ?? "", files: recall("files") ?? []};
     const restored = join(recall("unsent") ?? EMPTY, draft);
     remember("unsent", null);
@@ -49,7 +68,9 @@ SEND = _function(
     "box",
     """
     remember("unsent", box);
-    return [EMPTY, box];
+    const typed = textArea().value;
+    const typedSince = typed.startsWith(box?.text ?? "") ? typed.slice((box?.text ?? "").length) : "";
+    return [putInBox({text: typedSince.trimStart(), files: []}), box];
     """,
 )
 
@@ -59,11 +80,12 @@ RETURN_UNSENT = _function(
     """
     remember("unsent", null);
     const wasTaken = !outbox?.text && !outbox?.files?.length;
-    return [wasTaken ? UNCHANGED : join(outbox, box ?? EMPTY), EMPTY];
+    const draft = {text: textArea().value, files: box?.files ?? []};
+    return [wasTaken ? UNCHANGED : putInBox(join(outbox, draft)), EMPTY];
     """,
 )
 
-DROP_FILES = _function("box", 'return {text: box?.text ?? "", files: []};')
+DROP_FILES = _function("box", "return putInBox({text: textArea().value, files: []});")
 
 # On a phone the examples are a screen or two below the place where their answer appears.
 SHOW_ANSWER = '() => { document.querySelector("#status").scrollIntoView(); }'

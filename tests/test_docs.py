@@ -102,8 +102,9 @@ def test_the_keys_in_the_evaluating_guide_are_those_of_eval(here, fused):
 
 
 def test_the_data_page(here, fused):
-    Path("rows.jsonl").write_text(*blocks("data.md", "json"))
-    assert oblivion.eval(fused, "rows.jsonl")["documents"] == 2
+    for block in blocks("data.md", "json"):
+        Path("rows.jsonl").write_text(block)
+        assert oblivion.eval(fused, "rows.jsonl", max_new_tokens=2)["documents"] == 2
 
 
 def test_the_sharding_guide(here, saved, command):

@@ -13,7 +13,6 @@ from processes import ROOT
 
 import oblivion
 from oblivion.cli.main import app
-from oblivion.serving.generator import Reply
 
 
 def greedy(folder, ids, new):
@@ -40,16 +39,6 @@ def test_chat_remembers_earlier_turns_until_cleared(command, fused):
 
     said = command("chat", fused, "--max-new-tokens", 4, typed=f"Hi\n\nMore\n{'x' * 99}\n/clear\nMore\n/exit\nNo\n")
     assert said == f"{answer('Hi')}\n{answer('Hi', answer('Hi'), 'More')}\n{answer('More')}\n"
-
-
-def test_a_reply_streams_and_never_shows_its_stop_string():
-    tokenizer, shown = tiny.tokenizer(), []
-    reply = Reply(tokenizer, shown.append, ["\n\nUser:"], strip=True)
-    for id in [1, *tokenizer(" One two\n\nthree\n\nUser:").input_ids]:
-        reply.put(torch.tensor([id]))
-    reply.end()
-    assert "".join(shown) == reply.text == "One two\n\nthree"
-    assert len(list(filter(None, shown))) > 2
 
 
 def test_inspect_draws_a_recipe_and_its_model_alike(command, recipe, fused, tmp_path):
@@ -94,7 +83,7 @@ def test_the_help_for_fuse_shows_the_demos_recipe(command):
 @pytest.mark.parametrize("name", typer.main.get_command(app).commands)
 def test_a_command_hands_every_option_to_its_function_with_the_same_default(name, command, monkeypatch):
     signature = inspect.signature(getattr(oblivion, name))
-    function = mock.Mock(return_value={})
+    function = mock.Mock(return_value=mock.Mock() if name == "scan" else {})
     monkeypatch.setitem(vars(oblivion), name, function)
     parameters = typer.main.get_command(app).commands[name].params
     words = ["--json"] if name == "eval" else []

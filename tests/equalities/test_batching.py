@@ -64,8 +64,8 @@ def test_a_manager_that_has_stopped_holds_no_pages():
     (manager := tiny.rnj1().init_continuous_batching(GenerationConfig(eos_token_id=-1), options)).start()
     manager.add_request([1, 2, 3], max_new_tokens=3)
     assert len(manager.get_result(timeout=60).generated_tokens) == 3
-    (views,) = manager.model.views.values()
-    pages = weakref.ref(views[1][0][0][0])
+    (views,) = manager.model.runner.views.values()
+    pages = weakref.ref(views.layers[0][0])
     del views
     manager.stop()
     gc.collect()

@@ -59,8 +59,8 @@ def test_a_bad_tensor_is_named(model, fault, tmp_path):
 def test_a_later_format_is_refused(model, tmp_path):
     model.save_pretrained(tmp_path)
     fields = json.loads((tmp_path / "config.json").read_text())
-    assert fields["format_version"] == 1 + any(seam.get("votes", False) for seam in fields.get("seams", []))
-    later = 3 if fields["model_type"] in ("oblivion", "oblivion_attached") else 2
+    assert fields["format_version"] == (3 if fields["model_type"] == "oblivion" else 1)
+    later = {"oblivion": 4, "oblivion_attached": 3}.get(fields["model_type"], 2)
     (tmp_path / "config.json").write_text(json.dumps(fields | {"format_version": later}))
     with pytest.raises(ValueError, match=f"format_version {later}"):
         type(model).from_pretrained(tmp_path)

@@ -102,7 +102,7 @@ def test_trained_on_text_a_seam_leaves_pictures_to_the_host_until_it_meets_some(
     model, options = load(text), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     first = {name: x[:, int(before.sum()) :] if x.shape == inputs.input_ids.shape else x for name, x in inputs.items()}
     tiny.close(*(model.generate(**first, **options, gates=gate).logits for gate in (1.0, 0.0)), 0)
-    assert model.config.format_version == 2
+    assert model.config.format_version == 3
     assert torch.equal(
         changed(oblivion.fuse(oblivion.extract(text, tmp_path / "small") / "recipe.yaml", tmp_path / "again")), before
     )

@@ -15,6 +15,7 @@ import oblivion
 from oblivion import InputError
 from oblivion.data import documents
 from oblivion.data.rows import RowMaker
+from oblivion.training.batches import Batches
 
 ROWS = [{"text": f"the {n:03} thin tins"} for n in range(200)]
 
@@ -26,13 +27,13 @@ def log_of(folder):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The numbers of the documents in each batch that training takes."""
-    seen, collate = [], RowMaker.collate
+    seen, collate = [], Batches.collate
 
-    def watched(maker, rows):
-        seen.extend(row["document"] for row in rows if torch.is_grad_enabled())
-        return collate(maker, rows)
+    def watched(batches, rows):
+        seen.extend(row["document"] for row in rows if row is not None and torch.is_grad_enabled())
+        return collate(batches, rows)
 
-    monkeypatch.setattr(RowMaker, "collate", watched)
+    monkeypatch.setattr(Batches, "collate", watched)
     return seen
 
 
