@@ -291,7 +291,12 @@ def _lock_longrope(model: PreTrainedModel) -> list[RemovableHandle]:
         lock.acquire()
 
     def release(*args: Any) -> None:
-        lock.release()
+        try:
+            # The batch has a CUDA stream of its own, so this thread's kernels must have read the frequencies first.
+            if model.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(model.device).synchronize()
+        finally:
+            lock.release()
 
     hooks = []
     for module in longrope_modules(model):
