@@ -24,6 +24,7 @@ from .oblivion_block import run_stack
 
 ROOT = -1  # the empty path
 NODES_PER_CALL = 2048  # so that the mask of a long prompt stays small
+FEW_NODES = 3  # new in a row, on average
 REMEMBERED_CALLS = 64  # a node that none of the last calls needed may be dropped
 MIN_NODES_TO_PRUNE = 8192
 SNAPSHOT_EVERY = 8  # tokens
@@ -224,6 +225,10 @@ def _compute_with_mask(block: PreTrainedModel, cache: TreeCache, rows: list[list
                 earlier = sorted(set(cache.tree.with_ancestors(new)).difference(new))
                 batch.append(earlier + new)
                 new_counts.append(len(new))
+        if len(batch) > 1 and len(taken) <= FEW_NODES * len(batch):
+            # A step of decoding. With a row for each node, no query is padding, and attention need not repeat its keys.
+            batch = [cache.tree.with_ancestors([node]) for node in sorted(taken)]
+            new_counts = [1] * len(batch)
         states = _run_rows(block, cache.tree, batch, new_counts, cache)
         new_nodes = [node for row, count in zip(batch, new_counts, strict=True) for node in row[-count:]]
         cache.states.write(torch.tensor(new_nodes), torch.cat(states), len(cache.tree))

@@ -104,7 +104,7 @@ def evaluate(
     reuse: Annotated[bool, Option(help="Keep the parents' results, and use those that were kept.")] = True,
     seq_len: SeqLen = None,
     batch_size: Annotated[
-        int | None, Option(help="How many rows to run at a time.", show_default="4 for the loss, 32 for answers")
+        int | None, Option(help="How many rows to run at a time.", show_default="4 for the loss, up to 256 for answers")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     column: Column = None,

@@ -15,16 +15,18 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..base_private import has_recurrent_state
+from ..fast.switch import fast_paths_on
 from ..utils.models import input_device
+from .reply_cache import MIN_CACHED_TOKENS, append_in_place
 
 Tokens = tuple[int, ...]
 
-MAX_CACHED_TOKENS = 2**15  # in the cache of one batch
 MAX_SCORED_TOKENS = 2**9  # the positions for which one batch of continuations makes logits
 # How many tokens longer than the shortest prompt of its batch a prompt may be. Each is read once for every choice of a
 # question, or costs a batch of replies one more step.
 CONTINUATION_SPREAD = 4
 REPLY_SPREAD = 128
+MAX_FINISHED_SHARE = 1 / 16  # of a batch. Dropping rows copies the cache, so a few run on unread
 
 
 class Continuation(NamedTuple):
@@ -59,7 +61,7 @@ def batch_continuations(requests: Sequence[Continuation], batch_size: int) -> It
             len(batch) <= batch_size
             and len(batch[-1].prompt) - shortest_prompt <= CONTINUATION_SPREAD
             and len(batch) * (longest_row - shortest_prompt) <= MAX_SCORED_TOKENS
-            and len(batch) * longest_row <= MAX_CACHED_TOKENS
+            and len(batch) * longest_row <= MIN_CACHED_TOKENS
         )
 
     batch: list[Continuation] = []
@@ -72,12 +74,14 @@ def batch_continuations(requests: Sequence[Continuation], batch_size: int) -> It
         yield batch
 
 
-def batch_replies(requests: Sequence[ReplyRequest], batch_size: int) -> Iterator[list[ReplyRequest]]:
-    """Batches whose prompts are of similar lengths."""
+def batch_replies(
+    requests: Sequence[ReplyRequest], batch_size: int, max_tokens: int = MIN_CACHED_TOKENS
+) -> Iterator[list[ReplyRequest]]:
+    """Batches whose prompts are of similar lengths, and whose caches will hold at most `max_tokens`."""
     batch: list[ReplyRequest] = []
     for request in sorted(requests, key=lambda request: len(request.prompt)):
         cached_tokens = (len(batch) + 1) * (len(request.prompt) + request.max_new_tokens)
-        is_full = len(batch) == batch_size or cached_tokens > MAX_CACHED_TOKENS
+        is_full = len(batch) == batch_size or cached_tokens > max_tokens
         if batch and (is_full or len(request.prompt) - len(batch[0].prompt) > REPLY_SPREAD):
             yield batch
             batch = []
@@ -122,28 +126,33 @@ class Decoder:
     def replies(
         self, batch: Sequence[ReplyRequest], is_finished: Callable[[ReplyRequest, list[int]], bool]
     ) -> list[list[int]]:
-        """The greedy reply to each prompt. A row leaves the batch as soon as its reply `is_finished`."""
+        """The greedy reply to each prompt. A row leaves the batch soon after its reply `is_finished`."""
         position = min(len(request.prompt) for request in batch) - 1  # of the token that the next step reads
         cache = self._read([request.prompt[:position] for request in batch])
+        if cache is not None and fast_paths_on():
+            append_in_place(cache)
         sequences = [list(request.prompt) for request in batch]
-        running = list(range(len(batch)))
+        in_batch = list(range(len(batch)))
+        unfinished = set(in_batch)
 
-        while running:
-            output = self._run([(sequences[row][position],) for row in running], cache)
+        while unfinished:
+            places = [place for place, row in enumerate(in_batch) if row in unfinished]
+            if len(places) < (1 - MAX_FINISHED_SHARE) * len(in_batch):
+                assert cache is not None
+                cache.reorder_cache(self._tensor(places))
+                in_batch = [in_batch[place] for place in places]
+
+            # A finished row that is still in the batch reads its last token again.
+            output = self._run([(sequences[row][: position + 1][-1],) for row in in_batch], cache)
             cache = output.cache
             position += 1
-            kept = []  # places in the batch, not numbers of rows
-            for place, token in enumerate(output.logits[:, -1].argmax(-1).tolist()):
-                request = batch[running[place]]
-                sequence = sequences[running[place]]
-                is_replying = position >= len(request.prompt)
-                if is_replying:
-                    sequence.append(token)
-                if not is_replying or not is_finished(request, sequence[len(request.prompt) :]):
-                    kept.append(place)
-            if 0 < len(kept) < len(running):
-                cache.reorder_cache(self._tensor(kept))
-            running = [running[place] for place in kept]
+            likeliest = output.logits[:, -1].max(-1).indices  # on a CPU, four times as fast as `argmax`
+            for row, token in zip(in_batch, likeliest.tolist(), strict=True):
+                prompt_length = len(batch[row].prompt)
+                if row in unfinished and position >= prompt_length:
+                    sequences[row].append(token)
+                    if is_finished(batch[row], sequences[row][prompt_length:]):
+                        unfinished.remove(row)
         return [sequence[len(request.prompt) :] for request, sequence in zip(batch, sequences, strict=True)]
 
     def _read(self, rows: list[Tokens]) -> Cache | None:

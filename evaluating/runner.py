@@ -19,12 +19,13 @@ from ..fusing.copies import Checksum
 from ..utils.console import progress
 from ..utils.models import context_length, on_device_of
 from .decoding import Continuation, Decoder, Likelihood, ReplyRequest, batch_continuations, batch_replies
+from .reply_cache import max_cached_tokens
 from .scoring import mean_loss
 from .store import ResultStore
 from .timing import ms_per_token
 
 LOSS_BATCH_SIZE = 4
-DECODING_BATCH_SIZE = 32  # a step of decoding reads all the weights, however few rows it has
+DECODING_BATCH_SIZE = 256  # a step of decoding reads all the weights, however few rows it has
 STOP_TEXT_MARGIN = 2  # tokens decoded beyond a stop text's length, so that its first character is whole
 
 
@@ -101,7 +102,7 @@ class Runner:
                     advance(1)
                     return True
 
-                for batch in batch_replies(missing, self.decoding_batch_size):
+                for batch in batch_replies(missing, self.decoding_batch_size, max_cached_tokens(self.model)):
                     self._decoder.replies(batch, is_finished)
         return [self._to_reply(request, self.store.get(self._reply_key(request))) for request in requests]
 

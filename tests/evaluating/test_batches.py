@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 
+from oblivion.evaluating import reply_cache
 from oblivion.evaluating.decoding import Continuation, Decoder, ReplyRequest, batch_continuations, batch_replies
 
 BUILDERS = {
@@ -61,3 +62,16 @@ def test_a_batch_holds_prompts_of_similar_lengths():
     assert [[len(x.prompt) for x in batch] for batch in replies] == [[10, 11], [12], [900, 901]]
     choices = batch_continuations([Continuation(prompt, (8,)) for prompt in prompts], batch_size=9)
     assert [[len(x.prompt) for x in batch] for batch in choices] == [[10, 11, 12], [900, 901]]
+
+
+def test_a_large_batch_that_outgrows_its_buffers_equals_the_stock_cache(decoder, monkeypatch):
+    monkeypatch.setattr(reply_cache, "SPARE_TOKENS", 2)
+    requests = [ReplyRequest((*SYSTEM, 30 + row), 1 + row // 2) for row in range(20)]
+
+    def replies(batch):
+        return decoder.replies(batch, lambda request, tokens: len(tokens) == request.max_new_tokens)
+
+    together = replies(requests)
+    monkeypatch.setenv("OBLIVION_PLAIN", "1")
+    assert together[::3] == [replies([request])[0] for request in requests[::3]]
+    assert [len(reply) for reply in together] == [request.max_new_tokens for request in requests]
