@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
 from transformers.cache_utils import CacheLayerMixin
@@ -112,11 +113,15 @@ class DonorText:
 
         # A context that spells all of the text can be followed by any token, and few of the others' endings remain.
         is_complete = np.array([cover.endings is None for cover in covers], dtype=bool)
-        complete = indices(np.flatnonzero(is_complete))
-        weighted = probs[indices(context_row[is_complete])] * weights[complete, None]
-        by_donor_token = probs.new_zeros(tokens, probs.shape[1]).index_add(0, indices(token_of[is_complete]), weighted)
+        by_donor_token = F.embedding_bag(  # a weighted sum of rows for each token, in one pass
+            indices(context_row[is_complete]),
+            probs,
+            offsets=indices(np.searchsorted(token_of[is_complete], np.arange(tokens))),
+            per_sample_weights=weights[indices(np.flatnonzero(is_complete))],
+            mode="sum",
+        )
         groups = donor_groups.to(probs.device, torch.long).expand(tokens, -1)
-        by_group = probs.new_zeros(tokens, probs.shape[1] + 1).scatter_add(1, groups, by_donor_token)
+        by_group = probs.new_zeros(tokens, probs.shape[1] + 1).scatter_add_(1, groups, by_donor_token)
 
         endings = [cover.endings for cover in covers if cover.endings is not None]
         if not endings:
@@ -125,7 +130,7 @@ class DonorText:
         ending_tokens = indices(np.concatenate([ending.token_ids for ending in endings]))
         ending_groups = indices(np.concatenate([ending.groups for ending in endings]))
         ending_probs = probs[indices(context_row[cover_of]), ending_tokens] * weights[indices(cover_of)]
-        return by_group.index_put((indices(token_of[cover_of]), ending_groups), ending_probs, accumulate=True)
+        return by_group.index_put_((indices(token_of[cover_of]), ending_groups), ending_probs, accumulate=True)
 
 
 # Kept outside the modules, so that those can still be copied and pickled.

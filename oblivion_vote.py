@@ -21,12 +21,11 @@ from transformers import initialization
 
 from .base_loss import cap_logits, tokens_per_chunk
 from .configuration_oblivion import SeamConfig
-from .oblivion_text import DonorText
+from .oblivion_text import MIN_PROBABILITY, DonorText
 
 CONFIDENCE_FEATURES = 3  # how sure the host is, how sure the donor is, and how far they agree
 LOGIT_COPIES = 8  # a vote holds about this many tensors as large as the logits at once
-MIN_PROBABILITY = 1e-30
-MIN_TOTAL = 1e-20  # a donor whose covers add up to less has no opinion, and repeats the host's
+MIN_TOTAL = 1e-15  # a donor whose covers add up to less has no opinion, and repeats the host's
 
 
 @dataclass
@@ -140,26 +139,28 @@ class Vote(nn.Module):
         tokens, vocab_size = host_probs.shape
         keeps = _resize_table(self.host_keeps, vocab_size).to(device)
 
-        # Sum each side's probabilities by group. The last column collects what is in no group. `scatter_add` needs an
-        # index for each row, but `index_add`, which does not, would take a tenth of a token's time on a CPU.
         host_groups = _resize_table(self.host_groups, vocab_size).to(device, torch.long).expand(tokens, -1)
-        zeros = host_probs.new_zeros(tokens, len(self.donor_groups) + 1)
-        host_by_group = zeros.scatter_add(1, host_groups, host_probs)[:, :-1]
+        host_by_group = self._sum_by_group(host_probs, host_groups)
         if text is None:
             donor_probs = self.donor_logits(donor_states).to(device).softmax(-1, torch.float32)
             donor_groups = self.donor_groups.to(device, torch.long).expand(tokens, -1)
-            donor_by_group = zeros.scatter_add(1, donor_groups, donor_probs)[:, :-1]
+            donor_by_group = self._sum_by_group(donor_probs, donor_groups)
         else:
-            donor_by_group = text.group_probabilities(self.donor_logits, self.donor_groups).to(device)[:, :-1]
-            total = donor_by_group.detach().sum(1, keepdim=True)
-            donor_by_group = torch.where(total > MIN_TOTAL, donor_by_group / total.clamp_min(MIN_TOTAL), host_by_group)
+            donor_by_group = text.group_probabilities(self.donor_logits, self.donor_groups).to(device)
 
         # The donor's groups share the probability that the host did not give to the tokens that it keeps.
         available = 1 - (host_probs * keeps).sum(1, keepdim=True)
-        normaliser = available / donor_by_group.sum(1, keepdim=True).clamp_min(MIN_PROBABILITY)
-        # Divided in logarithms, since the gradient of a quotient would overflow where the host is sure.
-        group_ratio = (_log(donor_by_group) - _log(host_by_group)).exp() * normaliser.clamp_min(0)
-        return keeps + F.pad(group_ratio, (0, 1)).gather(1, host_groups)
+        total = donor_by_group[:, :-1].sum(1, keepdim=True)
+        normaliser = available.clamp_min(0) / total.clamp_min(MIN_TOTAL)
+        group_ratio = _divide(donor_by_group, host_by_group)
+        in_group = host_groups[:1] < len(self.donor_groups)
+        ratio = keeps + group_ratio.gather(1, host_groups).where(in_group, 0.0) * normaliser
+        return ratio if text is None else ratio.where(total > MIN_TOTAL, 1.0)
+
+    def _sum_by_group(self, probs: Tensor, groups: Tensor) -> Tensor:
+        """[N, groups + 1]. The last column collects what is in no group."""
+        # `scatter_add` needs an index for each row. `index_add` does not, but takes a tenth of a token's time on a CPU.
+        return probs.new_zeros(len(probs), len(self.donor_groups) + 1).scatter_add_(1, groups, probs)
 
     def forward(
         self,
@@ -232,6 +233,14 @@ def tokens_per_vote_chunk(vocab_size: int) -> int:
 
 def _log(probabilities: Tensor) -> Tensor:
     return probabilities.clamp_min(MIN_PROBABILITY).log()
+
+
+def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quotient of two probabilities."""
+    if numerator.requires_grad or denominator.requires_grad:
+        # In logarithms, since the gradient of a quotient would overflow where the host is sure.
+        return (_log(numerator) - _log(denominator)).exp()
+    return numerator / denominator.clamp_min(MIN_PROBABILITY)
 
 
 def _rms_norm(states: Tensor) -> Tensor:
