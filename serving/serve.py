@@ -78,7 +78,7 @@ def serve(
     # The port comes first, so that no one waits for the model to load only to hear that the port is taken.
     with (
         open_listener(host, port) as listener,
-        closing(Engine(load_model(source), source.generation_config())) as engine,
+        closing(Engine(load_model(source, widen=True), source.generation_config())) as engine,
     ):
         application = build_app(Service(name, engine, encoder, max_requests), api_key)
         _note_unfollowed_settings(engine.defaults)

@@ -116,7 +116,7 @@ def chat(
 def load_generator(source: Source) -> TextGenerator:
     """Load the model, ready to answer."""
     tokenizer = source.tokenizer()  # first, since it fails sooner than the weights load
-    return TextGenerator(load_model(source), tokenizer, cache(lambda: media_processor(source)))
+    return TextGenerator(load_model(source, widen=True), tokenizer, cache(lambda: media_processor(source)))
 
 
 def system_messages(system: str | None) -> Messages:

@@ -31,6 +31,18 @@ def folder(saved):
     return saved("flagship")
 
 
+@pytest.mark.parametrize(
+    ("has_bf16", "asked", "expected"),
+    [(False, None, torch.float32), (False, "bfloat16", torch.bfloat16), (True, None, torch.bfloat16)],
+)
+def test_a_cpu_without_bf16_answers_in_fp32(tmp_path, monkeypatch, has_bf16, asked, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    for part in (tiny.stock(tiny.llama()).to(torch.bfloat16), tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    assert load_generator(Source(tmp_path, dtype=asked)).model.dtype == expected
+
+
 def test_the_server_answers_eight_at_once_as_alone_and_stops_for_one_that_hangs_up(folder, tmp_path, capsys):
     pytest.importorskip("oblivion.serving.server", reason="it needs Transformers 5.27", exc_type=ImportError)
     generator, port = load_generator(Source(folder)), free_port()
