@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .configuration_qwen3_omni import Qwen3OmniConfig
     from .configuration_rnj1 import Rnj1Config
     from .configuration_step3p5 import Step3p5Config
+    from .distilling.distill import distill
     from .evaluating.evaluation import eval
     from .fusing.attach import attach
     from .fusing.extract import extract
@@ -68,6 +69,7 @@ _MODULES = {
     "attach": "fusing.attach",
     "card": "publishing.card",
     "chat": "serving.terminal",
+    "distill": "distilling.distill",
     "eval": "evaluating.evaluation",
     "extract": "fusing.extract",
     "freeze_pretrained": "training.trainable",

@@ -31,6 +31,7 @@ app.command("inspect", rich_help_panel="Build")(building.inspect)
 app.command("upgrade", rich_help_panel="Build")(building.upgrade)
 
 app.command("train", rich_help_panel="Train and evaluate")(training.train)
+app.command("distill", rich_help_panel="Train and evaluate")(training.distill)
 app.command("eval", rich_help_panel="Train and evaluate")(training.evaluate)
 app.command("place", rich_help_panel="Train and evaluate")(training.place)
 

@@ -86,6 +86,67 @@ def train(
     note(f"Wrote {written}.")
 
 
+def distill(
+    model: Model,
+    out: Annotated[Path, Option(help="The folder to create.")],
+    data: Annotated[
+        list[str] | None,
+        Option(help="Prompts, questions, conversations or text.", show_default="prompts that the fusion writes"),
+    ] = None,
+    eval_data: Annotated[
+        list[str] | None, Option(help="Data for the verdict.", show_default="rows held out of the training data")
+    ] = None,
+    tokens: Annotated[
+        int | None, Option(help="How many tokens to train on.", show_default="one pass, or 200,000 without data")
+    ] = None,
+    epochs: Annotated[float | None, Option(help="How many passes to make, in place of --tokens.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens in a reply that the fusion writes.")] = 512,
+    full: Annotated[bool, Option("--full", help="Train every weight, in place of LoRA.")] = False,
+    lora_rank: Annotated[int, Option(help="LoRA's rank.")] = 16,
+    quantize: Annotated[str | None, Option(help="Hold the fusion and the frozen layers in 4bit or 8bit.")] = None,
+    column: Column = None,
+    seq_len: SeqLen = None,
+    batch_size: Annotated[int | None, Option(help="Rows in a step, on each rank.", show_default="as in train")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="as in train")] = None,
+    activation_checkpointing: Annotated[
+        bool, Option("--activation-checkpointing", help="Save memory by recomputing layers in the backward pass.")
+    ] = False,
+    save_minutes: Annotated[float, Option(help="The time between checkpoints.")] = 2.0,
+    seed: Annotated[int, Option(help="Sets the sampled text and the order of the rows.")] = 0,
+    report_to: Annotated[list[str] | None, Option(help="A tracker, such as tensorboard. May be repeated.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Turn a fusion into one ordinary model. Run the same command again to resume.
+
+    The fusion's host learns to predict as the whole fusion does. The result has
+    the host's architecture and cost, so llama.cpp and Ollama can run it.
+    """
+    written = oblivion.distill(
+        model,
+        out,
+        data=data or None,
+        eval_data=eval_data or None,
+        tokens=tokens,
+        epochs=epochs,
+        max_new_tokens=max_new_tokens,
+        full=full,
+        lora_rank=lora_rank,
+        quantize=quantize,
+        column=column,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        activation_checkpointing=activation_checkpointing,
+        save_minutes=save_minutes,
+        seed=seed,
+        report_to=report_to or [],
+        device=device,
+        dtype=dtype,
+    )
+    note(f"Wrote {written}.")
+
+
 def evaluate(
     model: Model,
     data: Annotated[list[str] | None, Option(help=f"{DATA_HELP} Each is scored by itself.")] = None,

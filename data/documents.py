@@ -4,7 +4,6 @@ The data is read and checked once, and kept in a temporary file, so that memory 
 window at a time. A window is a group of documents that fits in memory.
 """
 
-import copy
 import hashlib
 import json
 import os
@@ -12,7 +11,7 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 
@@ -52,6 +51,7 @@ class Documents:
         held_out: Whether the data is for scoring, and so is read from its test split if it has one.
         max_tokens: How many tokens will be used, if not all. Large data is then read only that far, with some to spare.
             Each data set is read from its start. Each file of a folder gives a part, in proportion to its size.
+        reader: What makes a document of each record.
 
     Attributes:
         name: What to call the data in messages.
@@ -61,7 +61,13 @@ class Documents:
     """
 
     def __init__(
-        self, data: object, column: str | None = None, *, held_out: bool = False, max_tokens: int | None = None
+        self,
+        data: object,
+        column: str | None = None,
+        *,
+        held_out: bool = False,
+        max_tokens: int | None = None,
+        reader: type[RecordReader] = RecordReader,
     ) -> None:
         self.name = _display_name(data)
         self.is_partial = False
@@ -69,10 +75,21 @@ class Documents:
         tally = _Tally()
         for source in find_sources(data, column, held_out):
             tally.sources += 1
-            self._add_source(source, column, max_tokens, tally)
+            self._add_source(source, _read_documents(source, column, reader, tally), max_tokens)
         if not self.count:
             raise InputError(" ".join([f"{self.name} holds no text.", *_describe_skipped(tally)]))
         note(self._summary(tally))
+
+    @classmethod
+    def of(cls, documents: Iterable[Document], name: str) -> "Documents":
+        """Documents that are read or made already. They are numbered anew, and there may be none."""
+        gathered = cls.__new__(cls)
+        gathered.name = name
+        gathered.is_partial = False
+        gathered._start_empty()
+        for document in documents:
+            gathered._add(replace(document))
+        return gathered
 
     @property
     def digest(self) -> str:
@@ -117,11 +134,8 @@ class Documents:
 
     def without(self, numbers: Collection[int]) -> "Documents":
         """A copy without the documents of these numbers. The rest are numbered anew, and there may be none."""
-        rest = copy.copy(self)
-        rest._start_empty()
-        for document in self:
-            if document.number not in numbers:
-                rest._add(document)
+        rest = Documents.of((document for document in self if document.number not in numbers), self.name)
+        rest.is_partial = self.is_partial
         return rest
 
     @property
@@ -141,10 +155,10 @@ class Documents:
         self._fingerprints = array("Q")  # of each entry
         self._hash = hashlib.sha256()
 
-    def _add_source(self, source: RecordSource, column: str | None, max_tokens: int | None, tally: _Tally) -> None:
+    def _add_source(self, source: RecordSource, documents: Iterator[Document], max_tokens: int | None) -> None:
         characters = 0
         stored_bytes = 0
-        for document in _read_documents(source, column, tally):
+        for document in documents:
             if max_tokens is not None:
                 has_tokens = characters >= source.share * max_tokens * CHARACTERS_PER_TOKEN
                 if characters and has_tokens and stored_bytes >= source.share * MIN_PARTIAL_BYTES:
@@ -196,7 +210,9 @@ def _describe_skipped(tally: _Tally) -> list[str]:
     return [f"Skipped {count:,} {reason.value}." for reason, count in tally.skipped.items()]
 
 
-def _read_documents(source: RecordSource, column: str | None, tally: _Tally) -> Iterator[Document]:
+def _read_documents(
+    source: RecordSource, column: str | None, reader: type[RecordReader], tally: _Tally
+) -> Iterator[Document]:
     """The documents of one source. Records that give none, and filled columns that were not read, go in `tally`."""
     first_records = list(islice(source.records, 1))
     starts_with_question = any(holds_question(cells) for cells in _cells_of(first_records))
@@ -211,7 +227,7 @@ def _read_documents(source: RecordSource, column: str | None, tally: _Tally) -> 
             result = record.value if record.value.text.strip() else Skip.BLANK
         elif isinstance(record.value, dict):
             cells = Cells(record.value, record.where)
-            result = RecordReader(cells, source.media_folder, answer_styles).read(column)
+            result = reader(cells, source.media_folder, answer_styles).read(column)
             if isinstance(result, Document) and len(tally.unread_columns) < MAX_UNREAD_COLUMNS:
                 tally.unread_columns.update(cells.filled_columns())
         else:

@@ -124,6 +124,15 @@ def read_question(cells: Cells, styles: tuple[AnswerStyle, ...]) -> tuple[Questi
     return question, question.lettered_choices[index]
 
 
+def read_unanswered_question(cells: Cells) -> str:
+    """What the user says, for a record that has a question and perhaps choices, but no answer."""
+    text = cells.pop_first_text(QUESTION_COLUMNS)
+    passage = cells.pop_first_text(PASSAGE_COLUMNS)
+    if passage:
+        text = f"{passage}\n\n{text}"
+    return Question(text, answer="", choices=_pop_choices(cells).texts).prompt
+
+
 @dataclass
 class _Choices:
     texts: list[str]

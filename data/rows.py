@@ -170,6 +170,13 @@ class RowMaker:
             raise InputError(self._describe_too_long(too_long, len(documents)))
         raise InputError("The data has no token to predict.")
 
+    def can_read(self, document: Document) -> bool:
+        """Whether the document suits the model's chat template and towers, and fits a row."""
+        try:
+            return bool(self.rows([document]))
+        except InputError:
+            return False
+
     def collate(self, rows: Sequence[TokenRow]) -> Batch:
         """One batch, in which the rows with media come first."""
         media_rows = [row for row in rows if "messages" in row]

@@ -47,7 +47,7 @@ class DataSet:
                 if _is_question(document) and document.number in measurement.losses:
                     questions.append(document.with_only(media_kinds))
             if questions:
-                examiner = _Examiner(runner, self.max_new_tokens, f"{label}, {self.name}")
+                examiner = Examiner(runner, self.max_new_tokens, f"{label}, {self.name}")
                 measurement.answers.update(examiner.answer(questions))
         return measurement
 
@@ -137,7 +137,7 @@ def _format_calls(calls: list[FunctionCall]) -> str:
     return json.dumps(calls, ensure_ascii=False)
 
 
-class _Examiner:
+class Examiner:
     """Puts questions to one model in its own chat template, and grades its answers."""
 
     def __init__(self, runner: Runner, max_new_tokens: int, label: str) -> None:
@@ -166,7 +166,7 @@ class _Examiner:
             )
 
         answers = self._choose(multiple_choice)
-        for document, reply in zip(open_ended, self._write_replies(open_ended), strict=True):
+        for document, reply in zip(open_ended, self.write_replies(open_ended), strict=True):
             answers[document.number] = self._grade(document, reply)
         return answers
 
@@ -175,7 +175,7 @@ class _Examiner:
         scores: dict[int, list[float]] = {}
         requests: dict[int, list[Continuation]] = {}
         for document in documents:
-            versions = [_with_reply(document, choice) for choice in _lettered_choices(document)]
+            versions = [with_reply(document, choice) for choice in _lettered_choices(document)]
             try:
                 if document.has_media:
                     scores[document.number] = [self._log_probability_with_media(version) for version in versions]
@@ -223,7 +223,8 @@ class _Examiner:
         only_last_reply = replace(document, messages=[*earlier, document.messages[-1]])  # type: ignore[list-item]
         return self.runner.maker.collate(self.runner.maker.rows([only_last_reply]))
 
-    def _write_replies(self, documents: list[Document]) -> list[Reply]:
+    def write_replies(self, documents: list[Document]) -> list[Reply]:
+        """What the model writes in place of each conversation's last reply."""
         texts = [document for document in documents if not document.has_media]
         requests = [self._request(self._prompt(document)) for document in texts]
         text_replies = self.runner.replies(requests, f"{self.label}: replies")
@@ -281,5 +282,6 @@ def _lettered_choices(document: Document) -> list[str]:
     return [] if document.question is None else document.question.lettered_choices
 
 
-def _with_reply(document: Document, reply: str) -> Document:
+def with_reply(document: Document, reply: str) -> Document:
+    """The conversation with another last reply."""
     return replace(document, messages=[*document.messages[:-1], {"role": "assistant", "content": reply}])

@@ -26,6 +26,7 @@ MAX_SCORED_TOKENS = 2**9  # the positions for which one batch of continuations m
 # question, or costs a batch of replies one more step.
 CONTINUATION_SPREAD = 4
 REPLY_SPREAD = 128
+SAMPLED_FROM = 50  # likeliest tokens, as in `generate`
 MAX_FINISHED_SHARE = 1 / 16  # of a batch. Dropping rows copies the cache, so a few run on unread
 
 
@@ -91,11 +92,12 @@ def batch_replies(
 
 
 class Decoder:
-    """Runs one model, a batch at a time."""
+    """Runs one model, a batch at a time. At a `temperature` above 0, it samples its replies."""
 
     @torch.no_grad()
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float = 0.0) -> None:
         self.model = model
+        self.temperature = temperature
         ordinary_id = model.config.get_text_config().vocab_size // 2
         # Some recurrent layers continue from their cached state only one token at a time.
         self.is_recurrent = has_recurrent_state(self._run([(ordinary_id,)], cache=None).cache)
@@ -126,7 +128,7 @@ class Decoder:
     def replies(
         self, batch: Sequence[ReplyRequest], is_finished: Callable[[ReplyRequest, list[int]], bool]
     ) -> list[list[int]]:
-        """The greedy reply to each prompt. A row leaves the batch soon after its reply `is_finished`."""
+        """The reply to each prompt. A row leaves the batch soon after its reply `is_finished`."""
         position = min(len(request.prompt) for request in batch) - 1  # of the token that the next step reads
         cache = self._read([request.prompt[:position] for request in batch])
         if cache is not None and fast_paths_on():
@@ -146,14 +148,20 @@ class Decoder:
             output = self._run([(sequences[row][: position + 1][-1],) for row in in_batch], cache)
             cache = output.cache
             position += 1
-            likeliest = output.logits[:, -1].max(-1).indices  # on a CPU, four times as fast as `argmax`
-            for row, token in zip(in_batch, likeliest.tolist(), strict=True):
+            for row, token in zip(in_batch, self._choose(output.logits[:, -1]).tolist(), strict=True):
                 prompt_length = len(batch[row].prompt)
                 if row in unfinished and position >= prompt_length:
                     sequences[row].append(token)
                     if is_finished(batch[row], sequences[row][prompt_length:]):
                         unfinished.remove(row)
         return [sequence[len(request.prompt) :] for request, sequence in zip(batch, sequences, strict=True)]
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        if not self.temperature:
+            return logits.max(-1).indices  # on a CPU, four times as fast as `argmax`
+        likeliest = logits.topk(min(SAMPLED_FROM, logits.shape[-1]))
+        probabilities = (likeliest.values.float() / self.temperature).softmax(-1)
+        return likeliest.indices.gather(-1, probabilities.multinomial(1))[:, 0]
 
     def _read(self, rows: list[Tokens]) -> Cache | None:
         """The cache of rows that have one length, or None if they are empty. What they share is read only once."""

@@ -12,10 +12,10 @@ import torch
 from transformers import PreTrainedModel
 
 from ..base_chat import stop_token_ids
+from ..checkpoints.checksum import Checksum
 from ..checkpoints.loading import load_model
 from ..checkpoints.source import Source
 from ..data.rows import Batch, RowMaker
-from ..fusing.copies import Checksum
 from ..utils.console import progress
 from ..utils.models import context_length, on_device_of
 from .decoding import Continuation, Decoder, Likelihood, ReplyRequest, batch_continuations, batch_replies
@@ -49,9 +49,13 @@ class Runner:
     Args:
         seq_len: As for `RowMaker`.
         batch_size: How many rows to run at a time. By default, what suits each kind of work.
+        temperature: Above 0, replies to text are sampled. The store must then be one that holds no greedy replies.
     """
 
-    def __init__(self, source: Source, store: ResultStore, seq_len: int | None, batch_size: int | None) -> None:
+    def __init__(
+        self, source: Source, store: ResultStore, seq_len: int | None, batch_size: int | None, temperature: float = 0.0
+    ) -> None:
+        self.temperature = temperature
         self.source = source
         self.store = store
         self.seq_len = seq_len
@@ -90,7 +94,7 @@ class Runner:
         return [Likelihood(*self.store.get(["likelihood", request])) for request in requests]
 
     def replies(self, requests: Sequence[ReplyRequest], label: str) -> list[Reply]:
-        """The greedy reply to each prompt, under a progress bar called `label`."""
+        """The reply to each prompt, under a progress bar called `label`."""
         missing = [request for request in dict.fromkeys(requests) if self.store.get(self._reply_key(request)) is None]
         if missing:
             with progress(label, len(missing)) as advance:
@@ -134,7 +138,7 @@ class Runner:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self.model)
+        return Decoder(self.model, self.temperature)
 
     @cached_property
     def _stop_ids(self) -> list[int]:

@@ -5,34 +5,17 @@ of the donor's layers, its LM head if it votes on the next token, and some tenso
 list to write a fusion, and `extract` to check that the copies are unchanged.
 """
 
-import hashlib
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..base_families import find_layers
+from ..checkpoints.checksum import Checksum
 from ..checkpoints.reader import Reader
 from ..modeling_oblivion import OblivionForCausalLM
 from ..oblivion_seam import Seam
 from .plan import Plan
-
-
-class Checksum:
-    """A SHA-256 of named tensors, which does not depend on the order in which they are added."""
-
-    def __init__(self) -> None:
-        self.entries: list[str] = []
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        """Include one tensor."""
-        data = tensor.contiguous().flatten().view(torch.uint8).numpy().data
-        self.entries.append(name + hashlib.sha256(data).hexdigest())
-
-    def hexdigest(self) -> str:
-        """The checksum of the tensors so far."""
-        return hashlib.sha256("".join(sorted(self.entries)).encode()).hexdigest()
 
 
 @dataclass

@@ -4,7 +4,7 @@ A fusion is a host model with seams. Each seam holds layers of a donor model, an
 of two ways: through stitches, learnt linear maps between the two residual streams, or by a vote, which mixes the
 donor's prediction into the host's. The host's and donors' tensors are copied one at a time, so without calibration no
 model is ever held in memory. A seam's own tensors are fitted on data, or come from a file of trained ones that the
-recipe names. Otherwise stitches start such that they add nothing, and a vote starts as an even mix.
+recipe names. Otherwise stitches start such that they add nothing, and a vote gets the share of shares.py.
 """
 
 from pathlib import Path
@@ -33,7 +33,9 @@ from .plan import Plan, plan_fusion
 from .projectors import rebuild_attached
 from .reading import vocabulary_tables
 from .recipe import Recipe, read_recipe
+from .right_replies import with_right_replies
 from .selfcheck import check_reads_text, self_check
+from .shares import default_shares
 from .vote_fit import fit_votes
 
 RANDOMLY_INITIALISED = ("input_stitch.weight", "hidden_stitch.weight")  # a seam's other tensors start at zero
@@ -56,8 +58,8 @@ def fuse(
     Args:
         recipe: A YAML file, or a dict of the same shape.
         out: The folder to create. It appears only once it is complete.
-        calibrate: Data on which to fit the votes and the input stitches. Without it, the host and the donors
-            that vote get equal shares, and a seam that writes adds nothing until it is trained.
+        calibrate: Data on which to fit the votes and the input stitches. Without it, each vote gets a fixed
+            share, and a seam that writes adds nothing until it is trained.
         calibration_tokens: How many tokens the fit uses.
         column: The data's column to read, if it has none of the usual forms.
         device: Where the fit runs. By default, on the GPUs if there are any.
@@ -97,7 +99,7 @@ def fuse(
             calibration = calibrate_cuts(plan, untrained, documents, calibration_tokens)
         for name, weight in calibration.input_stitches.items():
             seam_tensors[name] = {"input_stitch.weight": weight}
-        for name, share in even_shares(plan.config).items():
+        for name, share in default_shares(model).items():
             seam_tensors.setdefault(name, {}).update(share)
         for name, trained_seam in trained.items():
             seam_tensors[name] = trained_seam.tensors
@@ -109,7 +111,7 @@ def fuse(
         save_config(model, folder)
 
         if documents is not None and voters:
-            _fit_saved_votes(Source(folder, device=device), voters, documents, calibration_tokens)
+            _fit_saved_votes(Source(folder, device=device), plan, voters, documents, calibration_tokens)
     return out
 
 
@@ -131,16 +133,6 @@ def _vocabulary_tables(plan: Plan, recipe: Recipe) -> TensorsBySeam:
         if seam.reads_text:
             check_reads_text(plan.donors[seam.name].name, plan.donors[seam.name].config, seam)
     return tables
-
-
-def even_shares(config: OblivionConfig) -> TensorsBySeam:
-    """The tensors that give the host and each donor that votes the same share of the mix, on plain text.
-
-    Votes are mixed in one after another, so the nth takes 1 / (n + 1). The sigmoid of a fresh vote is a half. After
-    media, which the donors cannot see, they stay silent.
-    """
-    voters = [seam.name for seam in config.seams if seam.votes]
-    return {name: {"vote.share": torch.tensor([2 / (n + 1), 0.0])} for n, name in enumerate(voters, 1)}
 
 
 def _checkpoint_bytes(model: OblivionForCausalLM) -> int:
@@ -241,8 +233,10 @@ def _remember_local_parents(plan: Plan) -> dict[str, str]:
     return fingerprints
 
 
-def _fit_saved_votes(fusion: Source, voters: list[str], documents: list[Document], tokens: int) -> None:
+def _fit_saved_votes(fusion: Source, plan: Plan, voters: list[str], documents: list[Document], tokens: int) -> None:
     """Fit how much these seams' votes weigh. That runs the fusion itself, so it is loaded, and its files updated."""
     maker = RowMaker(fusion, None)
+    parents = [plan.host, *(plan.donors[seam.name] for seam in plan.config.seams if seam.votes)]
+    documents = with_right_replies(documents, parents, maker, tokens)
     fitted = fit_votes(load_model(fusion, widen=True), voters, maker, documents, tokens)
     overwrite_tensors(fusion, fitted)

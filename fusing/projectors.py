@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ..base_errors import InputError
+from ..checkpoints.checksum import Checksum
 from ..checkpoints.parents import locate_parent
 from ..checkpoints.reader import Reader
 from ..checkpoints.source import Source
 from ..utils.files import PathLike
 from .attach import Attachment
 from .attach_encoders import Encoders
-from .copies import Checksum
 from .extracted import read_extracted, shapes_of, write_extracted
 from .recipe import EncodersRecipe, Recipe
 

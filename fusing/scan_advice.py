@@ -3,7 +3,7 @@
 The user has a model to improve, the host, and one that might improve it, the donor. The choices have these keys:
 
 - "host" and "donor": either model alone.
-- "vote": both run, and the donor's prediction is mixed evenly into the host's.
+- "vote": both run, and the donor's prediction is mixed into the host's at a fixed share.
 - "reversed vote": the same, with the donor as the host.
 - "fitted vote": one of those two, with shares that are fitted on the data. It is tried only if neither is good enough.
 
@@ -148,7 +148,7 @@ def _advise_vote(comparison: Comparison, vote: Choice) -> list[str]:
         f"That predicts this data {', and '.join(margins)}. It takes the memory and time of both models.",
     ]
     if vote.is_fitted:
-        sentences.append("An even mix is not enough here, so give `oblivion fuse` your data with --calibrate.")
+        sentences.append("A fixed mix is not enough here, so give `oblivion fuse` your data with --calibrate.")
     if vote.host != comparison.choices["host"].host:
         sentences.append(f"This reverses the order that you gave, so the result has the chat format of {vote.host}.")
     return sentences

@@ -1,7 +1,7 @@
 """Tries a vote for `oblivion scan`: the very model that `fuse` would build, around two models that are already loaded.
 
 In a vote, a whole donor model runs beside a host model, and its prediction q is mixed into the host's prediction p.
-`fuse` gives each of them half, unless it has data on which to fit the donor's share token by token.
+`fuse` gives each of them a fixed share, unless it has data on which to fit the donor's share token by token.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ from ..modeling_oblivion import OblivionForCausalLM, add_hooks
 from ..utils.console import progress
 from ..utils.models import input_device, on_device_of
 from .copies import own_tensors
-from .fuse import even_shares
 from .plan import Plan
 from .reading import vocabulary_tables
 from .scan_passages import Reader
 from .selfcheck import self_check
+from .shares import default_shares
 from .vote_fit import fit_votes, label_ballots
 
 
@@ -47,10 +47,10 @@ class TrialVote:
         [self.seam] = plan.config.seams
         self_check(plan)
         self.tensors = vocabulary_tables(self.seam, plan.host, plan.donors[self.seam.name])
-        self.tensors.update(even_shares(plan.config)[self.seam.name])
+        self.tensors.update(default_shares(build_on_meta(OblivionForCausalLM, plan.config))[self.seam.name])
 
     def fit(self, host: PreTrainedModel, donor: PreTrainedModel, passages: list[Document], tokens: int) -> None:
-        """From now on, try the vote that `fuse --calibrate` would make of these passages."""
+        """From now on, try the vote with its weight fitted to the loss on these passages."""
         readable = [passage.with_only(self.reader.media_kinds) for passage in passages]
         with self._fusion(host, donor) as fusion:
             fitted = fit_votes(fusion, [self.seam.name], self.reader.maker, readable, tokens)

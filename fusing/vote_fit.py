@@ -25,7 +25,8 @@ from ..checkpoints.loading import fast_precision
 from ..data.forms import Document
 from ..data.rows import Batch, RowMaker, TokenRow
 from ..modeling_oblivion import Gates, OblivionForCausalLM
-from ..oblivion_vote import CONFIDENCE_FEATURES, MIN_PROBABILITY, Ballot, cast_ballots, tokens_per_vote_chunk
+from ..oblivion_text import MIN_PROBABILITY
+from ..oblivion_vote import CONFIDENCE_FEATURES, Ballot, cast_ballots, tokens_per_vote_chunk
 from ..utils.console import note, progress
 from ..utils.models import on_device_of
 from .alignment import TEXT_CHARACTERS
@@ -34,6 +35,7 @@ from .alignment import TEXT_CHARACTERS
 PENALTIES = (1e5, 1e4, 1e3, 1e2)
 # The prior for the map's two biases: an even mix on plain text, and almost none of the donor after media.
 PRIOR_BIASES = (0.0, -4.0)
+LENGTH_DISCOUNT = 0.0
 HOLD_OUT_EVERY = 5  # rows
 TOKENS_PER_FILE = 4096
 
@@ -151,14 +153,16 @@ def _collect_samples(
             with fast_precision(model):
                 chunks = list(label_ballots(model, on_device_of(model, batch), open_gates))
             is_held_out = number % HOLD_OUT_EVERY == 0
-            yield [_to_samples(chunk, names, is_held_out) for chunk in chunks]
+            labels = sum(len(chunk.after_media) for chunk in chunks)
+            yield [_to_samples(chunk, names, is_held_out, labels) for chunk in chunks]
             advance(batch["input_ids"].numel())
 
 
-def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool) -> Samples:
+def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool, row_labels: int) -> Samples:
     samples = {
         "after_media": chunk.after_media.long(),
         "held_out": torch.full((len(chunk.after_media),), is_held_out),
+        "importance": torch.full((len(chunk.after_media),), row_labels**-LENGTH_DISCOUNT),
     }
     for name, ballot in chunk.ballots.items():
         samples[f"{name}.ratio"] = ballot.ratio
@@ -205,15 +209,18 @@ class _Regression:
         self.files = files
 
         self.counts = torch.zeros(2)
+        total_importance = 0.0
         sums = {name: torch.zeros((), dtype=torch.float64) for name in names}
         square_sums = dict(sums)
         for samples in map(load_file, files):
             self.counts += samples["after_media"].flatten().bincount(minlength=2)
+            total_importance += float(samples["importance"].sum())
             for name in names:
                 features = samples[f"{name}.features"].double()
                 sums[name] = sums[name] + features.sum(0)
                 square_sums[name] = square_sums[name] + features.square().sum(0)
 
+        self.mean_importance = total_importance / float(self.counts.sum())
         self.mean: dict[str, Tensor] = {}
         self.std: dict[str, Tensor] = {}
         self.coefficients: dict[str, Tensor] = {}
@@ -234,12 +241,13 @@ class _Regression:
     def losses(self, split: Split) -> Iterator[Tensor]:
         """For each file, the mix's loss less the host's, summed over the tokens of `split`."""
         for samples in map(load_file, self.files):
-            factor = self._mix_factor(samples)
+            losses = -self._mix_factor(samples).clamp_min(MIN_PROBABILITY).log().flatten()
+            losses = losses * samples["importance"] / self.mean_importance
             if split is Split.HELD_OUT:
-                factor = factor[samples["held_out"]]
+                losses = losses[samples["held_out"]]
             elif split is Split.TRAIN:
-                factor = factor[~samples["held_out"]]
-            yield -factor.clamp_min(MIN_PROBABILITY).log().sum()
+                losses = losses[~samples["held_out"]]
+            yield losses.sum()
 
     @torch.enable_grad()
     def fit(self, penalty: float, split: Split) -> None:

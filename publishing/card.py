@@ -44,14 +44,13 @@ from .picture import draw_stack
 README = "README.md"
 DEFAULT_QUESTIONS = ("What is a prime number?", "Name three colours.")  # for a model with a chat template
 DEFAULT_TEXTS = ("The capital of France is", "def read_lines(path):")  # for one without
+EXAMPLE_TOKENS = 48
 LICENSE_KEYS = ("license", "license_name", "license_link")
 
 # A card ends with a checksum of its text, which shows whether anyone has edited it since.
 CHECKSUM_PREFIX = "<!-- Written by `oblivion card`: "
 # The line of the card's snippet that names the model. It follows the imports.
-NAME_LINE_PATTERN = re.compile(
-    r"(?:(?<=import AutoModelForCausalLM, AutoTokenizer\n\n)|(?<=import oblivion\n\n))name = .*\n"
-)
+NAME_LINE_PATTERN = re.compile(r"(?:(?<=, AutoTokenizer\n\n)|(?<=import oblivion\n\n))name = .*\n")
 
 
 def card(
@@ -61,7 +60,7 @@ def card(
     prompts: Sequence[str] = (),
     repo_id: str | None = None,
     license: str | None = None,
-    max_new_tokens: int = 48,
+    max_new_tokens: int = EXAMPLE_TOKENS,
     column: str | None = None,
     parents: Sequence[PathLike] = (),
     device: str | None = None,
@@ -94,20 +93,35 @@ def card(
     with runnable(folder) as runnable_folder:
         source = Source(runnable_folder, device=device, dtype=dtype)
         results = _measure(source, data, column, parents)
-        facts = CardFacts(
-            name=repo_id or folder.resolve().name,
-            config=source.config,
-            examples=_write_examples(source, prompts, max_new_tokens),
-            parents=_list_parents(source.config),
-            inspection=inspect(runnable_folder),
-            results=results,
-            is_extracted=extracted,
-        )
+        name = repo_id or folder.resolve().name
+        readme = write_card(folder, source, results, name, prompts, max_new_tokens, license)
+    if not extracted:
+        _add_endpoint(folder, source.config)
+    return readme
+
+
+def write_card(
+    folder: Path,
+    source: Source,
+    results: EvalResult,
+    name: str,
+    prompts: Sequence[str] = (),
+    max_new_tokens: int = EXAMPLE_TOKENS,
+    license: str | None = None,
+) -> Path:
+    """Write README.md and its picture into `folder`. `source` is its model, or one that computes the same."""
+    facts = CardFacts(
+        name=name,
+        config=source.config,
+        examples=_write_examples(source, prompts, max_new_tokens),
+        parents=_list_parents(source.config),
+        inspection=inspect(source.name),
+        results=results,
+        is_extracted=is_extracted(folder),
+    )
     text = card_text(facts)
     metadata = card_metadata(facts, license)
 
-    if not extracted:
-        _add_endpoint(folder, source.config)
     write_text(folder / PICTURE, draw_stack(source.config))
     readme = folder / README
     content = _add_checksum(str(ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n{text}")))
@@ -185,7 +199,7 @@ def _write_examples(source: Source, prompts: Sequence[str], max_new_tokens: int)
 
 
 def _list_parents(config: PreTrainedConfig) -> list[Parent]:
-    """The parents that the config names: a fusion's host and donors, or the models that `attach` joined."""
+    """The parents that the config names: a fusion's host and donors, or those that `attach` or `distill` used."""
     parents = []
 
     def add(role: str, name: str | None, revision: str | None) -> None:
@@ -197,6 +211,8 @@ def _list_parents(config: PreTrainedConfig) -> list[Parent]:
         add(f"seam {seam.name}", seam.donor, seam.revision)
     for name, revision in getattr(config, "parents", {}).items():
         add("base", name, revision)
+    for name, revision in getattr(config, "teachers", {}).items():
+        add("teacher", name, revision)
     return parents
 
 

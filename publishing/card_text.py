@@ -14,6 +14,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedConfig
 
+from ..base_families import is_own_config
 from ..evaluating.results import comparison, describe, set_table
 from ..fusing.recipe import recipe_of
 from ..inspecting.inspection import Inspection
@@ -26,6 +27,7 @@ USAGE = (
     "It needs Transformers 5.24 or later, and runs the code in this repository. For Inference Endpoints, `handler.py` "
     'takes `{"inputs": text or messages, "parameters": {...}}`.'
 )
+STOCK_USAGE = "It is an ordinary Transformers model, and needs no code from this repository."
 EXTRACTED_USAGE = (
     "This repository holds only the recipe and the trained tensors. Oblivion rebuilds the model from its parents."
 )
@@ -62,6 +64,11 @@ class CardFacts:
     results: Mapping[str, Any]  # that of `oblivion eval`. Without data, at most its `models`
     is_extracted: bool  # whether the folder holds only a recipe and trained tensors, from `oblivion extract`
 
+    @property
+    def is_stock_student(self) -> bool:
+        """Whether it comes from `oblivion distill`, and Transformers implements its architecture."""
+        return hasattr(self.config, "teachers") and not is_own_config(self.config)
+
 
 def card_text(facts: CardFacts) -> str:
     """The card's Markdown."""
@@ -91,7 +98,7 @@ def card_metadata(facts: CardFacts, license: str | None) -> ModelCardData:
     metadata = ModelCardData(
         library_name=None if facts.is_extracted else "transformers",
         pipeline_tag="image-text-to-text" if "image" in modalities(facts.config) else "text-generation",
-        tags=["oblivion"] if facts.is_extracted else ["custom_code", "oblivion"],
+        tags=["oblivion"] if facts.is_extracted or facts.is_stock_student else ["custom_code", "oblivion"],
         base_model=hub_parents or None,
         widget=[_widget_entry(example) for example in facts.examples],
         model_name=facts.name,
@@ -100,6 +107,8 @@ def card_metadata(facts: CardFacts, license: str | None) -> ModelCardData:
     )
     if hub_parents and facts.is_extracted:
         metadata["base_model_relation"] = "adapter"
+    elif hub_parents and hasattr(facts.config, "teachers"):
+        metadata["base_model_relation"] = "finetune"
     elif len(hub_parents) > 1:
         metadata["base_model_relation"] = "merge"
     return metadata
@@ -128,6 +137,10 @@ def _introduction(facts: CardFacts) -> list[str]:
     kind = "A fusion: a host model, joined by donor models" if seams else f"A {_code(facts.config.model_type)} model"
     size = f"{facts.inspection.parameters:,} parameters in {facts.inspection.dtype}"
     paragraphs = [f"# {_code(facts.name)}", f"{kind}. It has {size}, and was made with Oblivion."]
+    if hasattr(facts.config, "teachers"):
+        paragraphs.append(
+            "It was distilled from a fusion: the base model learnt to predict as it did with its teachers."
+        )
     if seams and seams[0].control:  # a control has the seams without their donors, to show what the donors add
         paragraphs.append(f"It is a {seams[0].control} control, made only to compare with.")
     paragraphs.append(f"![The layer stack]({PICTURE})")
@@ -135,12 +148,23 @@ def _introduction(facts: CardFacts) -> list[str]:
 
 
 def _usage_section(facts: CardFacts) -> list[str]:
-    return ["## Use", EXTRACTED_USAGE if facts.is_extracted else USAGE, _code_block(_snippet(facts), "python")]
+    usage = USAGE
+    if facts.is_extracted:
+        usage = EXTRACTED_USAGE
+    elif facts.is_stock_student:
+        usage = STOCK_USAGE
+    return ["## Use", usage, _code_block(_snippet(facts), "python")]
 
 
 def _snippet(facts: CardFacts) -> str:
     """A program that loads the model and runs the first example."""
-    import_transformers = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    auto_class = "AutoModelForCausalLM"
+    trust = ", trust_remote_code=True"
+    if facts.is_stock_student:
+        trust = ""
+        if modalities(facts.config):
+            auto_class = "AutoModelForImageTextToText"
+    import_transformers = f"from transformers import {auto_class}, AutoTokenizer"
     name_line = NAME_LINE.format(facts.name).rstrip("\n")
     if facts.is_extracted:
         lines = [
@@ -155,8 +179,8 @@ def _snippet(facts: CardFacts) -> str:
     else:
         lines = [import_transformers, "", name_line]
     lines += [
-        'model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True, device_map="auto")',
-        "tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)",
+        f'model = {auto_class}.from_pretrained(name{trust}, device_map="auto")',
+        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
     ]
     example = facts.examples[0]
     if example.is_chat:

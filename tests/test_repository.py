@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from oblivion.fusing.recipe import read_recipe
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["", "utils", "integrations", "fast", "checkpoints", "data", "fusing", "evaluating", "training", "serving"]
-LAYERS += ["inspecting", "publishing", "cli", "vllm_plugin"]
+LAYERS = ["", "utils", "integrations", "fast", "checkpoints", "data", "evaluating", "fusing", "training", "serving"]
+LAYERS += ["inspecting", "publishing", "distilling", "cli", "vllm_plugin"]
 SOURCE = [path for layer in LAYERS for path in (ROOT / layer).glob("*.py") if path.name != "__init__.py"]
 OWNERS = ["oblivion", "rnj1", "step3p5", "muse_spark", "qwen3_omni", "attached"]
 

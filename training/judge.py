@@ -76,7 +76,9 @@ class Judge:
 
 def _unseen_eval_documents(schedule: Schedule, settings: Settings) -> Documents | None:
     """The documents of `eval_data` that are not in the training data too, or None if there are no such."""
-    documents = Documents(settings.eval_data, settings.column, held_out=True)
+    documents = settings.eval_data
+    if not isinstance(documents, Documents):
+        documents = Documents(documents, settings.column, held_out=True)
     overlap = documents.overlap(schedule.documents)
     if overlap:
         note(

@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -33,6 +34,12 @@ def rank_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cpu")
+
+
+def connect(on_gpu: bool) -> None:
+    """Join the ranks, for work that comes before `TrainingArguments` would join them."""
+    if world_size() > 1 and not dist.is_initialized():
+        PartialState(cpu=not on_gpu, backend=None if on_gpu else "gloo")
 
 
 def take_fsdp_request() -> bool:

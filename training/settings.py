@@ -7,11 +7,12 @@ all that trains by default. A tower is an encoder for pictures, video or sound.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
 from ..base_errors import InputError, require_positive
+from ..checkpoints.source import Source
 from ..utils.models import has_attached_towers, host_of, seams_of
 from .ranks import world_size
 
@@ -42,6 +43,13 @@ class TrainedParts:
         return max(smallest, int(step_tokens // seq_len))
 
 
+class Teaching(NamedTuple):
+    """What a run learns from, besides its data."""
+
+    teacher: Source
+    label_weight: float  # the share of the loss that goes to the data's own tokens. The teacher has the rest
+
+
 @dataclass(kw_only=True)
 class Settings:
     """The options of `train`, whose docstring explains each."""
@@ -55,18 +63,19 @@ class Settings:
     full: bool
     lora: bool
     lora_rank: int
-    input_stitches: bool
-    anchor: bool
-    control: str | None
+    input_stitches: bool = False
+    anchor: bool = True
+    control: str | None = None
     quantize: str | None
-    shard: bool
-    packing: bool
+    shard: bool = False
+    packing: bool = True
     activation_checkpointing: bool
     save_minutes: float
     seed: int
-    eval_data: Any
-    column: str | None
+    eval_data: Any = None
+    column: str | None = None
     report_to: str | Sequence[str]
+    teaching: Teaching | None = None  # only `distill` has it
 
     def __post_init__(self) -> None:
         require_positive(

@@ -24,12 +24,13 @@ from ..data.rows import RowMaker
 from ..modeling_oblivion import HEAD_MAPS
 from ..utils.console import note, progress
 from ..utils.files import PathLike, lock_folder, read_json, read_tensors, require_new, require_space
-from ..utils.models import on_device_of, seams_of
+from ..utils.models import input_device, on_device_of, seams_of
 from . import ranks
 from .anchor import Anchor, prepare_anchored_seams
 from .arguments import set_intervals, training_arguments
 from .batches import Batches
 from .controls import mark_control, reset_control
+from .distillation import DistillationObjective
 from .frozen_cache import cache_encoders, cache_first_block
 from .identity import Identity, run_identity
 from .judge import Judge
@@ -42,7 +43,7 @@ from .run_folder import CACHE_FOLDER, remove_run_folder, run_folder_for
 from .saving import save_trained
 from .schedule import Schedule, count_tokens
 from .settings import Settings, TrainedParts
-from .trainable import TOWER_MODULES, freeze_all_but, trained_parameters
+from .trainable import TOWER_MODULES, freeze_all_but, keep_quantized_layout, trained_parameters
 from .trainer import LeanTrainer, StepCallback, TrainedTensors
 from .whitening import Coordinates, measure, rows_to_measure
 
@@ -142,8 +143,13 @@ def train(
         require_new(out)
     out = Path(out).expanduser()
     source = Source(model, device=device, dtype=dtype)
-    documents = Documents(data, column, max_tokens=tokens)
-    maker = RowMaker(source, seq_len)
+    run_training(source, Documents(data, column, max_tokens=tokens), out, settings)
+    return out
+
+
+def run_training(source: Source, documents: Documents, out: Path, settings: Settings) -> None:
+    """`train`, once the model is found and the data is read."""
+    maker = RowMaker(source, settings.seq_len)
     parts = settings.trained_parts(source.name, source.config, documents.has_media)
     identity = run_identity(maker, documents, settings, parts)
 
@@ -153,7 +159,6 @@ def train(
         _train(require_new(out), documents, maker, settings, parts, identity)
     if ranks.rank() == 0:
         remove_run_folder(out)
-    return out
 
 
 def _is_trained_model(out: object) -> bool:
@@ -281,12 +286,25 @@ def _fit(
 
 
 def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:
+    teaching = plan.settings.teaching
+    if teaching is not None:
+        autocast = torch.autocast(input_device(model).type, torch.bfloat16, enabled=plan.arguments.bf16)
+        return DistillationObjective(model, _load_teacher(teaching.teacher, plan), teaching.label_weight, autocast)
     if not _anchored_seams(plan.source, plan.settings, plan.parts):
         return NextTokenObjective()
     schedule = plan.schedule
     tokenizer = schedule.maker.tokenizer
     anchor = Anchor(model, tokenizer, schedule.tokens, schedule.typical_length, plan.steps, plan.settings.seed)
     return AnchoredObjective(anchor)
+
+
+def _load_teacher(teacher: Source, plan: RunPlan) -> PreTrainedModel:
+    options = quantization_options(plan.settings.quantize)
+    if ranks.world_size() > 1:
+        options["device_map"] = ranks.rank_device() if teacher.on_gpu else "cpu"
+    model = load_model(teacher, widen=True, **options)
+    keep_quantized_layout(model)
+    return model
 
 
 def _measure_coordinates(model: PreTrainedModel, plan: RunPlan) -> dict[str, Coordinates]:

@@ -131,8 +131,14 @@ def _prepare_frozen_layers(model: PreTrainedModel) -> None:
             _zero_noise_settings(module.config)
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        elif isinstance(module, nn.Linear):
-            module.train()  # or on a CPU bitsandbytes would repack it, for inference only
+    keep_quantized_layout(model)
+
+
+def keep_quantized_layout(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking linear layers on a CPU. That layout passes no gradient, and suits few shapes."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.train()
 
 
 def _zero_noise_settings(owner: object) -> None:
@@ -162,12 +168,19 @@ def lora_targets(model: PreTrainedModel) -> list[str]:
     return targets
 
 
-def add_lora(model: PreTrainedModel, rank: int, seed: int) -> None:
-    """Give each of `lora_targets` an adapter that trains."""
+def require_peft() -> None:
+    """Refuse LoRA if its optional package is missing."""
     try:
-        from peft import LoraConfig, inject_adapter_in_model
+        import peft  # noqa: F401
     except ImportError:
         raise InputError("LoRA needs the `lora` extra, or `pip install peft`.") from None
+
+
+def add_lora(model: PreTrainedModel, rank: int, seed: int) -> None:
+    """Give each of `lora_targets` an adapter that trains."""
+    require_peft()
+    from peft import LoraConfig, inject_adapter_in_model
+
     set_seed(seed)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=lora_targets(model))
     with warnings.catch_warnings():

@@ -11,6 +11,7 @@ import transformers as tf
 from PIL import Image
 
 import oblivion
+from oblivion.fusing.vote_fit import label_ballots
 
 SUMS = [{"text": f"{n}+{n % 7}={n + n % 7};" * 3} for n in range(100, 200)]
 WORDS = [
@@ -128,3 +129,44 @@ def test_a_donor_that_has_moved_is_found_when_named_and_is_else_said_to_be_missi
     moved = (tmp_path / "donor").rename(tmp_path / "moved")
     assert "problem" in oblivion.eval(fused, UNSEEN[:2])["models"][1]
     assert "bits_per_byte" in oblivion.eval(fused, UNSEEN[:2], parents=[moved])["models"][1]
+
+
+def test_a_fit_on_questions_trusts_the_parent_that_answers_them_and_not_the_one_that_knows_their_style(
+    parents, tmp_path, capsys
+):
+    def chats(reply):
+        turns = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": reply}] for n in range(40)]
+        return [{"messages": messages} for messages in turns]
+
+    options = {"epochs": 8, "packing": False, "learning_rate": 0.01}
+    stylist = oblivion.train(parents / "gpt2", chats("so we see\n#### 3"), tmp_path / "stylist", **options)
+    solver = oblivion.train(parents / "llama", chats("It is 7."), tmp_path / "solver", **options)
+    questions = [{"question": f"{n}?", "answer": "so we see\n#### 7"} for n in range(40)]
+
+    def accuracy(name, data):
+        fused = oblivion.fuse(recipe(stylist, solver), tmp_path / name, calibrate=data)
+        return oblivion.eval(fused, questions[30:], max_new_tokens=20)["models"][-1]["accuracy"]
+
+    assert accuracy("questions", questions[:30]) == 1
+    assert "solver answers 30 of 30" in capsys.readouterr().err
+    as_conversations = chats("so we see\n#### 7")[:30]  # the same text, with no way to tell who is right
+    assert accuracy("conversations", as_conversations) < 1
+
+
+def test_a_fit_on_questions_that_no_parent_answers_uses_their_own_answers(experts, tmp_path, capsys):
+    oblivion.fuse(recipe(*experts), tmp_path / "fused", calibrate=[{"question": "why?", "answer": "because"}])
+    assert "the fit uses the data's own answers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("host", "layers", "shares"),
+    [("glimmer", 24, [0.8]), ("glimmer", 1, [0.5]), ("gpt2", 24, [0.5]), ("gpt2", 1, [1 / 2, 1 / 3])],
+)
+def test_with_no_data_shares_are_equal_unless_a_small_host_has_towers(parents, tmp_path, host, layers, shares):
+    for part in (tiny.stock(tiny.llama(num_hidden_layers=layers)), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "donor")
+    seams = [{"name": f"v{n}", "donor": tmp_path / "donor", "reads": "tokens"} for n in range(len(shares))]
+    fused = oblivion.fuse({"host": parents / host, "seams": seams}, tmp_path / "fused")
+    model, ids = oblivion.OblivionForCausalLM.from_pretrained(fused), tiny.ids(1, 5)
+    [votes] = label_ballots(model, {"input_ids": ids, "labels": ids}, gates=1.0)
+    assert [ballot.weight.mean().item() for ballot in votes.ballots.values()] == pytest.approx(shares)
