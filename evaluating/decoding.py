@@ -7,6 +7,7 @@ row alone in every architecture, and a prefix that rows share, such as a system 
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from transformers.utils import ModelOutput
 from ..base_private import has_recurrent_state
 from ..fast.switch import fast_paths_on
 from ..utils.models import input_device
+from .grouped_queries import GroupedQueries
 from .reply_cache import MIN_CACHED_TOKENS, append_in_place
 
 Tokens = tuple[int, ...]
@@ -179,7 +181,10 @@ class Decoder:
         return cache
 
     def _run(self, rows: list[Tokens], cache: Cache | None, logits_to_keep: int = 1) -> ModelOutput:
-        return self.model(input_ids=self._tensor(rows), cache=cache, use_cache=True, logits_to_keep=logits_to_keep)
+        ids = self._tensor(rows)
+        is_step_on_cpu = ids.shape[1] == 1 and ids.device.type == "cpu"
+        with GroupedQueries() if is_step_on_cpu and fast_paths_on() else nullcontext():
+            return self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=logits_to_keep)
 
     def _tensor(self, values: list[int] | list[Tokens]) -> Tensor:
         return torch.tensor(values, device=input_device(self.model))

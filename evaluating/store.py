@@ -23,7 +23,14 @@ from ..utils.models import seams_of
 
 PACKAGE = Path(__file__).parents[1]
 # The code that lies between a request and its result: for every model, and also for the models that we implement.
-RUNNING_CODE = ("evaluating/decoding.py", "evaluating/runner.py", "evaluating/scoring.py", "checkpoints/loading.py")
+RUNNING_CODE = (
+    "checkpoints/loading.py",
+    "evaluating/decoding.py",
+    "evaluating/grouped_queries.py",
+    "evaluating/reply_cache.py",
+    "evaluating/runner.py",
+    "evaluating/scoring.py",
+)
 MODEL_CODE = ("*.py", "fast/*.py")
 
 

@@ -6,6 +6,7 @@ import torch
 
 from oblivion.evaluating import reply_cache
 from oblivion.evaluating.decoding import Continuation, Decoder, ReplyRequest, batch_continuations, batch_replies
+from oblivion.evaluating.grouped_queries import GroupedQueries
 
 BUILDERS = {
     "learned positions": lambda: tiny.stock(tiny.gpt2()),
@@ -75,3 +76,23 @@ def test_a_large_batch_that_outgrows_its_buffers_equals_the_stock_cache(decoder,
     monkeypatch.setenv("OBLIVION_PLAIN", "1")
     assert together[::3] == [replies([request])[0] for request in requests[::3]]
     assert [len(reply) for reply in together] == [request.max_new_tokens for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "is_grouped"),
+    [
+        (1, {"scale": 0.3}, True),
+        (2, {}, False),
+        (1, {"is_causal": True}, False),
+        (1, {"attn_mask": torch.arange(6 * 7).view(6, 1, 7) % 4 > 0}, False),
+    ],
+)
+def test_grouped_queries_attend_as_separate_heads_do(queries, options, is_grouped):
+    query, key, value = torch.randn(3, 6, queries, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 8)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile, GroupedQueries():
+        result = attend(query, key, value, enable_gqa=True, **options)
+    expected = attend(query, key.repeat_interleave(3, 1), value.repeat_interleave(3, 1), **options)
+    torch.testing.assert_close(result, expected)
+    [call] = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert (call.input_shapes[0] == [3, 2, 3, 8]) == is_grouped
