@@ -49,7 +49,7 @@ test-gguf: .venv/installed-dev .llama/installed | $(STUDENT)
 
 # Far too few tokens to learn much, but enough to change the weights.
 runs/student: | .venv/installed-dev
-	test -d runs/teacher || $(BIN)/oblivion fuse recipes/demo.yaml runs/teacher
+	test -d runs/teacher || $(BIN)/oblivion fuse recipes/vote.yaml runs/teacher
 	$(BIN)/oblivion distill runs/teacher --out $@ --tokens 4000 --max-new-tokens 128
 
 # mypy needs the package under its import name, whatever the clone is called.

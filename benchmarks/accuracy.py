@@ -1,12 +1,10 @@
-"""The accuracy of a vote and of each of its parents, on ARC-Easy, GSM8K and German MGSM. Prints JSON Lines.
+"""A vote between two real chat models, beside each parent: right answers, and bits per byte. Prints JSON Lines.
 
-    python benchmarks/accuracy.py FOLDER [--data DIR] [--limit 200] [--host ID --donor ID | --model DIR] [PART ...]
+    python benchmarks/accuracy.py FOLDER HOST DONOR --data DIR [--fit] [--reads tokens] [--weight W] [PART ...]
 
-A PART is arc_easy, gsm8k or mgsm_de. Each finished part is saved in FOLDER with every answer, and is not run again. A
-part that was stopped keeps what the parents had done. Use a new FOLDER after changing the model or the code.
-
-The data comes from the Hub, or from DIR, which holds arc/easy_test.jsonl, gsm8k/test.jsonl and mgsm/mgsm_de.tsv. It is
-the work of Clark et al. (2018), Cobbe et al. (2021) and Shi et al. (2022).
+A PART is arc_easy, gsm8k, mgsm_de, bfcl, pictures or losses. public_sets.py describes DIR. Each finished part is saved
+in FOLDER with every answer, and is not run again, so use a new FOLDER after changing the code. SmolVLM reads each
+picture as one tile.
 """
 
 import argparse
@@ -14,48 +12,61 @@ import json
 import time
 from pathlib import Path
 
+import corpora
 from harness import report
+from public_sets import PublicSets
 
 import oblivion
-from oblivion.evaluating.results import describe
-from oblivion.utils.console import note
 from oblivion.utils.files import write_text
 
-HUB_IDS = {"arc_easy": "allenai/ai2_arc:ARC-Easy", "gsm8k": "openai/gsm8k:main", "mgsm_de": "juletxara/mgsm:de"}
-FILES = {"arc_easy": "arc/easy_test.jsonl", "gsm8k": "gsm8k/test.jsonl", "mgsm_de": "mgsm/mgsm_de.tsv"}
+QUESTION_PARTS = ["arc_easy", "gsm8k", "mgsm_de"]
+PARTS = [*QUESTION_PARTS, "bfcl", "pictures", "losses"]
+MAX_LOSS_ROWS = 20  # of each kind
 
 
-def questions(part, data_folder):
-    if data_folder is None:
-        return HUB_IDS[part]
-    path = data_folder / FILES[part]
-    if path.suffix != ".tsv":
-        return path
-    rows = []
-    for line in path.read_text(encoding="utf-8").splitlines():  # MGSM's files have no header
-        question, _, answer = line.rpartition("\t")
-        rows.append({"question": question, "answer": answer})
-    return rows
+def fuse(options, sets):
+    """The vote that the options describe, which is made only once."""
+    host = options.host
+    if "SmolVLM" in host:
+        host = corpora.one_tile_copy(host, options.folder)
+    choices = {name: getattr(options, name) for name in ("reads", "weight") if getattr(options, name) is not None}
+    name = f"{Path(host).name}+{Path(options.donor).name}"
+    name += "".join(f".{value}" for value in choices.values()) + (".fitted" if options.fit else "")
+    if not (options.folder / name).exists():
+        recipe = {"host": str(host), "seams": [{"name": "vote", "donor": options.donor, **choices}]}
+        oblivion.fuse(recipe, options.folder / name, calibrate=sets.to_fit() if options.fit else None)
+    return options.folder / name
 
 
-def fused(folder, host, donor):
-    """The vote that `fuse` makes without data."""
-    out = folder / f"{Path(host).name}+{Path(donor).name}"
-    if not out.exists():
-        oblivion.fuse({"host": host, "seams": [{"name": "vote", "donor": donor}]}, out)
-    return out
+def write_sets(part, options, sets):
+    """The files of a part, one for each set."""
+    if part == "losses":
+        rows_by_name = sets.replies()
+    elif part == "pictures":
+        _, drawn = corpora.pictures(options.folder.resolve() / "pictures", scored=options.limit // 3 + 1)
+        rows_by_name = {part: [_as_question(row) for row in drawn]}
+    else:
+        rows_by_name = {part: sets.questions(part)}
+
+    paths = []
+    for name, rows in rows_by_name.items():
+        paths.append(options.folder / f"{name}.jsonl")
+        write_text(paths[-1], "".join(json.dumps(row) + "\n" for row in rows))
+    return paths
 
 
-def measure(model, part, options):
-    name = f"{model.name}.{part}.{options.limit}"
-    saved = options.folder / f"{name}.json"
+def _as_question(row):
+    return {"question": row["messages"][0]["content"], "answer": row["answer"], "image": row["image"]}
+
+
+def measure(model, part, options, sets):
+    limit = min(MAX_LOSS_ROWS, options.limit) if part == "losses" else options.limit
+    saved = options.folder / f"{model.name}.{part}.{limit}.json"
     if not saved.exists():
         started = time.monotonic()
-        cpu_started = time.process_time()
-        samples = options.folder / f"{name}.answers.jsonl"
-        result = oblivion.eval(model, questions(part, options.data), limit=options.limit, samples=samples)
+        samples = saved.with_suffix(".answers.jsonl")
+        result = oblivion.eval(model, write_sets(part, options, sets), limit=limit, samples=samples)
         result["seconds"] = round(time.monotonic() - started)
-        result["cpu_seconds"] = round(time.process_time() - cpu_started)
         write_text(saved, json.dumps(result))
     return json.loads(saved.read_text(encoding="utf-8"))
 
@@ -63,24 +74,27 @@ def measure(model, part, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("host")
+    parser.add_argument("donor")
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--limit", type=int, default=200)
-    parser.add_argument("--host", default="ibm-granite/granite-4.0-350m")
-    parser.add_argument("--donor", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--model", type=Path, help="A fusion that is already made, in place of --host and --donor.")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--limit", type=int, default=200, help="Rows in each part.")
+    parser.add_argument("--fit", action="store_true", help="Fit the vote on a mix of training rows.")
+    parser.add_argument("--reads", choices=["text", "tokens"])
+    parser.add_argument("--weight", type=float)
     options = parser.parse_intermixed_args()
-    if not set(options.parts) <= set(FILES):
-        parser.error(f"A part is one of {', '.join(FILES)}.")
+    if not set(options.parts) <= set(PARTS):
+        parser.error(f"A part is one of {', '.join(PARTS)}.")
 
     options.folder.mkdir(parents=True, exist_ok=True)
-    model = options.model or fused(options.folder, options.host, options.donor)
-    for part in options.parts or FILES:
-        result = measure(model, part, options)
-        note(describe(result))
-        for figures in result["sets"][0]["models"]:
-            report(part, model=figures.pop("name"), **figures)
-        report(part, verdict=result.get("verdict"), seconds=result["seconds"], cpu_seconds=result["cpu_seconds"])
+    sets = PublicSets(options.data)
+    model = fuse(options, sets)
+    for part in options.parts or QUESTION_PARTS:
+        result = measure(model, part, options, sets)
+        for scored_set in result["sets"]:
+            for figures in scored_set["models"]:
+                report(scored_set["name"], model=figures.pop("name"), **figures)
+        report(part, verdict=result["verdict"], seconds=result["seconds"])
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ from pathlib import Path
 import jsonschema
 import openai
 import psutil
+from public_sets import json_schema
 
-JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 MAX_TOKENS = 256
 TIMED_TOKENS = 16
 
@@ -61,19 +61,6 @@ def serving(model, dtype):
             yield Server(model, address, process.pid)
         finally:
             process.kill()
-
-
-def json_schema(schema):
-    """BFCL names its types as Python does. Objects are closed, as OpenAI's strict mode asks."""
-    converted = {key: value for key, value in schema.items() if key not in ("type", "optional")}
-    if schema["type"] != "any":
-        converted["type"] = JSON_TYPES.get(schema["type"], schema["type"])
-    if "items" in schema:
-        converted["items"] = json_schema(schema["items"])
-    if "properties" in schema:
-        converted["properties"] = {key: json_schema(value) for key, value in schema["properties"].items()}
-        converted["additionalProperties"] = False
-    return converted
 
 
 def read_tasks(folder):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 from PIL import Image, ImageDraw, ImageFont
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 HELD_OUT = 20  # documents, of which 1,800 characters each are scored
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange"]
@@ -60,8 +61,8 @@ def questions():
     return _halves(([_exchange(f"What is {x}?", f"T{x[1:]} is {y}.", answer=y) for x, y in z if y] for z in kinds), 40)
 
 
-def pictures(folder):
-    """Printed words, printed numbers, and coloured discs."""
+def pictures(folder, scored=40):
+    """Printed words, printed numbers, and coloured discs: `scored` of each to score, and as many to fit on."""
 
     def drawn(question, answer, draw):
         picture = Image.new("RGB", (384, 256), "white")
@@ -81,6 +82,15 @@ def pictures(folder):
     choose = random.Random(0)
     folder.mkdir(exist_ok=True)
     words = sorted({x for x in Path(__file__).parents[1].joinpath("LICENSE").read_text().split() if x.isalpha()})
-    kinds = [printed("word", x) for x in _shuffled(x for x in words if x.islower() and 3 < len(x) < 9)[:80]]
-    numbers = [printed("number", str(n)) for n in _shuffled(range(100, 1000))[:80]]
-    return _halves([kinds, numbers, [disc(COLOURS[n % 6]) for n in range(80)]], 40)
+    kinds = [printed("word", x) for x in _shuffled(x for x in words if x.islower() and 3 < len(x) < 9)[: 2 * scored]]
+    numbers = [printed("number", str(n)) for n in _shuffled(range(100, 1000))[: 2 * scored]]
+    return _halves([kinds, numbers, [disc(COLOURS[n % 6]) for n in range(2 * scored)]], scored)
+
+
+def one_tile_copy(name, folder):
+    """A copy of SmolVLM that reads a picture as one tile, in place of up to 17, so that a CPU can run hundreds."""
+    copy = folder / Path(name).name
+    if not copy.exists():
+        AutoModelForImageTextToText.from_pretrained(name).save_pretrained(copy)
+        AutoProcessor.from_pretrained(name, do_image_splitting=False).save_pretrained(copy)
+    return copy

@@ -17,7 +17,7 @@ SMOL = {"name": "smol", "donor": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 for name, recipe in {
     "cut": RECIPES / "cut.yaml",
-    "vote": RECIPES / "demo.yaml",
+    "vote": RECIPES / "vote.yaml",
     "vote, two tokenizers": {"host": "distilbert/distilgpt2", "seams": [SMOL]},
 }.items():
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,6 @@ from pathlib import Path
 import corpora
 import torch
 from harness import report
-from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import oblivion
@@ -126,9 +125,7 @@ def main():
     if "tokenizers" in options.parts:
         fused = fitted(folder / "two_tokenizers", *TWO_TOKENIZERS, [*some["code"], *some["prose"]])
         losses(fused, TWO_TOKENIZERS[1], {kind: x[1] for kind, x in data.items()})
-    if not (host := folder / "SmolVLM-256M-Instruct").exists():  # one tile for each picture, in place of 17
-        AutoModelForImageTextToText.from_pretrained(SEEING[0]).save_pretrained(host)
-        AutoProcessor.from_pretrained(SEEING[0], do_image_splitting=False).save_pretrained(host)
+    host = corpora.one_tile_copy(SEEING[0], folder)
     data |= {"chat": corpora.chats(), "pictures": corpora.pictures(folder / "pictures"), "facts": corpora.questions()}
     rows = [*some["code"], *some["prose"], *data["chat"][0][:250], *data["pictures"][0][::2], *data["facts"][0]]
     fused = partial(fitted, folder / "seeing", host, SEEING[1], rows)

@@ -66,11 +66,11 @@ def fuse(
 
         host: HuggingFaceTB/SmolVLM-256M-Instruct
         seams:
-          - name: smol
-            donor: HuggingFaceTB/SmolLM2-360M-Instruct
+          - name: granite
+            donor: ibm-granite/granite-4.0-350m
 
     That is a vote: both models predict each token, and their predictions are
-    mixed. The mix is even, unless you pass --calibrate to fit it.
+    mixed. Their shares are fixed, unless you pass --calibrate to fit them.
 
     A cut runs only a range of the donor's layers, inside the host. It needs
     `oblivion train` afterwards. For a cut, add these keys to the entry:

@@ -1,70 +1,55 @@
-"""Give a small vision-language model the knowledge of a larger text model. `make demo` runs this.
+"""Give a small model that sees the reasoning of a text model of another family, with no data. `make demo` runs this.
 
-The host, SmolVLM-256M, is the model whose tokenizer and vision tower the result keeps. The donor, SmolLM2-360M, votes:
-it predicts each token too, and the two predictions are mixed. The mix is fitted on text alone. The script scores the
-fusion beside both models, and then shows that it writes better than the host and still sees.
+The host, SmolVLM-256M, is the model whose tokenizer and vision tower the result keeps. The donor, Granite 350M, votes:
+it predicts each token too, and the two predictions are mixed. The script puts maths problems and questions about
+pictures to the fusion and to both models, and then shows some of its answers beside the host's.
 """
 
-import importlib
-import inspect
+import json
 import random
 import tempfile
 import textwrap
 import time
-from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
 
+import yaml
 from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 import oblivion
 from oblivion.evaluating.results import describe
 
+Row = dict[str, str | int]
+
 ROOT = Path(__file__).resolve().parents[1]
-MODULES = [
-    "calendar",
-    "difflib",
-    "fractions",
-    "heapq",
-    "inspect",
-    "ipaddress",
-    "logging",
-    "pathlib",
-    "shutil",
-    "statistics",
-    "string",
-    "textwrap",
+ROUNDS_OF_PROBLEMS = 8
+WORDS = "harbour lantern meadow violin pepper glacier saddle orchid tunnel biscuit compass walnut".split()  # noqa: SIM905
+PICTURE_QUESTION = "Which word is written here?"
+TEXT_QUESTIONS = [
+    "A ferry makes 6 trips a day with 35 people on each. How many people does it carry in 3 days?",
+    "Write a Python function that tests whether a number is prime.",
 ]
-HELD_OUT_ROWS = 12
-CALIBRATION_TOKENS = 10_000
-PICTURED_WORD = "Harbour"
-TEXT_QUESTIONS = ["Write a Python function that tests whether a number is prime.", "Why is the sky blue?"]
+MAX_NEW_TOKENS = 192
 COLUMN_WIDTH = 56
 
 
-def documented_functions() -> list[Callable]:
-    """The functions that `MODULES` define with a docstring of some length."""
-    functions = []
-    for name in MODULES:
-        for _, function in inspect.getmembers(importlib.import_module(name), inspect.isfunction):
-            is_documented = len(function.__doc__ or "") > 80
-            if function.__module__ in MODULES and is_documented and function not in functions:
-                functions.append(function)
-    return functions
-
-
-def make_rows() -> list[dict[str, str]]:
-    """Data from Python's library. Rows alternate between a function's source and a question about a function."""
-    functions = documented_functions()
-    random.Random(0).shuffle(functions)
-    rows = []
-    for index, function in enumerate(functions):
-        if index % 2 == 0:
-            rows.append({"text": inspect.getsource(function)[:1000]})
-        else:
-            question = f"What does Python's {function.__module__}.{function.__name__} do?"
-            rows.append({"instruction": question, "output": inspect.getdoc(function)[:600]})
+def make_problems() -> list[Row]:
+    """Word problems of two steps, with random numbers."""
+    chooser = random.Random(0)
+    rows: list[Row] = []
+    for _ in range(ROUNDS_OF_PROBLEMS):
+        few = chooser.randint(3, 9)
+        many = chooser.randint(12, 40)
+        some = chooser.randint(2, 11)
+        answers = {
+            f"There are {few} boxes of {many} eggs. {some} eggs break. How many whole eggs are left?": few * many
+            - some,
+            f"A ticket costs ${many}. What do {few} tickets and a ${some} drink cost in all?": few * many + some,
+            f"A tank holds {few * many + some} litres. {some} litres leak out, and the rest fills {few} equal barrels. "
+            "How many litres are in each barrel?": many,
+        }
+        rows += [{"question": question, "answer": answer} for question, answer in answers.items()]
     return rows
 
 
@@ -72,6 +57,27 @@ def draw_word(word: str) -> Image.Image:
     picture = Image.new("RGB", (512, 320), "white")
     ImageDraw.Draw(picture).text((256, 160), word, fill="black", font=ImageFont.load_default(80), anchor="mm")
     return picture
+
+
+def make_picture_questions(folder: Path) -> list[Row]:
+    rows: list[Row] = []
+    for word in WORDS:
+        draw_word(word).save(folder / f"{word}.png")
+        rows.append({"image": f"{word}.png", "question": PICTURE_QUESTION, "answer": word})
+    return rows
+
+
+def write_rows(path: Path, rows: list[Row]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def one_tile_copy(name: str, folder: Path) -> Path:
+    """A copy of SmolVLM that reads a picture as one tile, in place of up to 17, which would be slow on a CPU."""
+    copy = folder / Path(name).name
+    AutoModelForImageTextToText.from_pretrained(name).save_pretrained(copy)
+    AutoProcessor.from_pretrained(name, do_image_splitting=False).save_pretrained(copy)
+    return copy
 
 
 def wrap(text: str) -> list[str]:
@@ -104,7 +110,7 @@ def compare_replies(
     prompt_length = inputs["input_ids"].shape[1]
 
     def reply(gate: float) -> str:
-        ids = model.generate(**inputs, gates=gate, max_new_tokens=80)
+        ids = model.generate(**inputs, gates=gate, max_new_tokens=128)
         return processor.decode(ids[0, prompt_length:], skip_special_tokens=True).strip()
 
     print_side_by_side(f"THE HOST ALONE\n{reply(gate=0)}", f"THE FUSION\n{reply(gate=1)}")
@@ -112,23 +118,22 @@ def compare_replies(
 
 def main() -> None:
     started = time.monotonic()
-    rows = make_rows()
-    held_out = rows[:HELD_OUT_ROWS]
-    calibration = rows[HELD_OUT_ROWS:]
     (ROOT / "runs").mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir=ROOT / "runs"))
+    recipe = yaml.safe_load((ROOT / "recipes/demo.yaml").read_text(encoding="utf-8"))
+    recipe["host"] = str(one_tile_copy(recipe["host"], folder))
+    fused = oblivion.fuse(recipe, folder / "fused")
 
-    fused = oblivion.fuse(
-        ROOT / "recipes/demo.yaml", folder / "fused", calibrate=calibration, calibration_tokens=CALIBRATION_TOKENS
-    )
-    print(oblivion.inspect(fused), describe(oblivion.eval(fused, held_out)), sep="\n\n")
+    maths = write_rows(folder / "maths.jsonl", make_problems())
+    pictures = write_rows(folder / "pictures.jsonl", make_picture_questions(folder))
+    result = oblivion.eval(fused, [maths, pictures], max_new_tokens=MAX_NEW_TOKENS)
+    print(oblivion.inspect(fused), describe(result), sep="\n\n")
 
     # From here on, only Transformers and the code inside the folder are at work.
     model = AutoModelForImageTextToText.from_pretrained(fused, trust_remote_code=True, device_map="auto")
-    processor = AutoProcessor.from_pretrained(fused, trust_remote_code=True, do_image_splitting=False)
-    question = "Which word is written here?"
-    print(f"\n[A picture of the word {PICTURED_WORD}] {question}\n")
-    compare_replies(model, processor, question, draw_word(PICTURED_WORD))
+    processor = AutoProcessor.from_pretrained(fused, trust_remote_code=True)
+    print(f"\n[A picture of the word {WORDS[0]}] {PICTURE_QUESTION}\n")
+    compare_replies(model, processor, PICTURE_QUESTION, draw_word(WORDS[0]))
     for question in TEXT_QUESTIONS:
         print(f"\n{question}\n")
         compare_replies(model, processor, question)

@@ -33,9 +33,11 @@ from .alignment import TEXT_CHARACTERS
 
 # L2 penalties on the weights of the hidden states, strongest first, against a loss that is summed over tokens.
 PENALTIES = (1e5, 1e4, 1e3, 1e2)
-# The prior for the map's two biases: an even mix on plain text, and almost none of the donor after media.
+# The prior for the map's two biases: half of the ceiling on plain text, and almost none of the donor after media.
 PRIOR_BIASES = (0.0, -4.0)
-LENGTH_DISCOUNT = 0.0
+# A donor that reads the host's tokens is in a chat format that it does not know, and slips: it may end a reply before
+# that has begun. This costs little loss, but whole answers. So its weight has a ceiling, and the host can outvote it.
+CEILING_FOR_HOST_TOKENS = 0.8
 HOLD_OUT_EVERY = 5  # rows
 TOKENS_PER_FILE = 4096
 
@@ -88,7 +90,8 @@ def fit_votes(
         files = _write_samples(_collect_samples(model, names, batches, tokens), Path(folder))
         if not files:
             raise InputError("The data has no token to predict within calibration_tokens.")
-        regression = _Regression(list(model.seams), names, files)
+        ceilings = {name: 1.0 if model.seams[name].config.reads_text else CEILING_FOR_HOST_TOKENS for name in names}
+        regression = _Regression(list(model.seams), ceilings, files)
         regression.fit(_choose_penalty(regression), Split.ALL)
 
     _, media_tokens = regression.counts
@@ -102,7 +105,7 @@ def fit_votes(
         weight, bias = regression.linear_map(name)
         tensors[f"seams.{name}.vote.weigh.weight"] = weight.detach()
         tensors[f"seams.{name}.vote.weigh.bias"] = bias.detach()
-        tensors[f"seams.{name}.vote.share"] = (regression.counts > 0).float()  # silent on a kind of text never seen
+        tensors[f"seams.{name}.vote.share"] = ceilings[name] * (regression.counts > 0)  # 0 on a kind of text never seen
     return tensors
 
 
@@ -153,16 +156,14 @@ def _collect_samples(
             with fast_precision(model):
                 chunks = list(label_ballots(model, on_device_of(model, batch), open_gates))
             is_held_out = number % HOLD_OUT_EVERY == 0
-            labels = sum(len(chunk.after_media) for chunk in chunks)
-            yield [_to_samples(chunk, names, is_held_out, labels) for chunk in chunks]
+            yield [_to_samples(chunk, names, is_held_out) for chunk in chunks]
             advance(batch["input_ids"].numel())
 
 
-def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool, row_labels: int) -> Samples:
+def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool) -> Samples:
     samples = {
         "after_media": chunk.after_media.long(),
         "held_out": torch.full((len(chunk.after_media),), is_held_out),
-        "importance": torch.full((len(chunk.after_media),), row_labels**-LENGTH_DISCOUNT),
     }
     for name, ballot in chunk.ballots.items():
         samples[f"{name}.ratio"] = ballot.ratio
@@ -196,7 +197,7 @@ class _Regression:
 
     Args:
         seam_order: The names of all seams, in the order in which their votes are mixed in.
-        names: The votes to fit. Any other vote keeps the weight that it has.
+        ceilings: The votes to fit, each with its largest weight. Any other vote keeps the weight that it has.
         files: The saved `Samples`.
 
     Attributes:
@@ -204,23 +205,22 @@ class _Regression:
         coefficients: For each vote, [2, features + 1]. A row is one kind of text, and the last column is the bias.
     """
 
-    def __init__(self, seam_order: Sequence[str], names: Sequence[str], files: list[Path]) -> None:
+    def __init__(self, seam_order: Sequence[str], ceilings: dict[str, float], files: list[Path]) -> None:
         self.seam_order = seam_order
+        self.ceilings = ceilings
         self.files = files
+        names = list(ceilings)
 
         self.counts = torch.zeros(2)
-        total_importance = 0.0
         sums = {name: torch.zeros((), dtype=torch.float64) for name in names}
         square_sums = dict(sums)
         for samples in map(load_file, files):
             self.counts += samples["after_media"].flatten().bincount(minlength=2)
-            total_importance += float(samples["importance"].sum())
             for name in names:
                 features = samples[f"{name}.features"].double()
                 sums[name] = sums[name] + features.sum(0)
                 square_sums[name] = square_sums[name] + features.square().sum(0)
 
-        self.mean_importance = total_importance / float(self.counts.sum())
         self.mean: dict[str, Tensor] = {}
         self.std: dict[str, Tensor] = {}
         self.coefficients: dict[str, Tensor] = {}
@@ -242,7 +242,6 @@ class _Regression:
         """For each file, the mix's loss less the host's, summed over the tokens of `split`."""
         for samples in map(load_file, self.files):
             losses = -self._mix_factor(samples).clamp_min(MIN_PROBABILITY).log().flatten()
-            losses = losses * samples["importance"] / self.mean_importance
             if split is Split.HELD_OUT:
                 losses = losses[samples["held_out"]]
             elif split is Split.TRAIN:
@@ -274,7 +273,7 @@ class _Regression:
                 continue
             if name in self.coefficients:
                 scores = F.linear(samples[f"{name}.features"].float(), *self.linear_map(name))
-                weight = scores.gather(1, samples["after_media"]).sigmoid()
+                weight = self.ceilings[name] * scores.gather(1, samples["after_media"]).sigmoid()
             else:
                 weight = samples[f"{name}.weight"]
             factor = (1 - weight) * factor + weight * samples[f"{name}.ratio"]
