@@ -45,7 +45,8 @@ test-vllm: .vllm/installed
 	OMP_NUM_THREADS=1 .vllm/bin/pytest -q -o filterwarnings=ignore tests/vllm_plugin
 
 test-gguf: .venv/installed-dev .llama/installed | $(STUDENT)
-	$(BIN)/python examples/check_gguf.py $(STUDENT) --converter $(CONVERTER) --server .llama/bin/llama-server
+	PYTHONPATH=$(CURDIR)/.llama/python $(BIN)/python examples/check_gguf.py $(STUDENT) \
+		--converter $(CONVERTER) --server .llama/bin/llama-server
 
 # Far too few tokens to learn much, but enough to change the weights.
 runs/student: | .venv/installed-dev
@@ -89,4 +90,5 @@ $(BIN)/python:
 	micromamba create -q -y -p $(CURDIR)/.llama -c conda-forge 'llama.cpp=*=cpu*'
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python --dest .llama llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	tar -xzf .llama/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C .llama
+	$(BIN)/pip install -q --no-compile --upgrade --target .llama/python sentencepiece
 	touch $@

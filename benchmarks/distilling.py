@@ -1,6 +1,6 @@
 """A student from `distill`, beside its host, its fusion, and plain LoRA on the same replies. Prints JSON Lines.
 
-    python benchmarks/distilling.py FUSION FOLDER --data DIR [--prompts 50] [--max-new-tokens 192]
+    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR [--prompts 50] [--max-new-tokens 192]
 
 The student learns from prompts alone, so many each of maths, code and chat. public_sets.py describes DIR. The figures
 are bits per byte on replies from the test sets, which no model wrote.
@@ -15,7 +15,6 @@ from harness import report
 from public_sets import PublicSets
 
 import oblivion
-from oblivion.checkpoints.source import Source
 from oblivion.training.train import run_training
 from oblivion.utils.files import read_json, write_text
 
@@ -34,6 +33,7 @@ def write_test_sets(sets, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("fusion", type=Path)
+    parser.add_argument("host")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--prompts", type=int, default=50)
@@ -56,8 +56,7 @@ def main():
 
     _, lessons, *_ = training.call_args.args
     rows = [{"messages": document.messages} for document in lessons]
-    host = Source(options.fusion).config.host
-    control = oblivion.train(host, rows, options.folder / "lora", lora=True, eval_data=test_sets)
+    control = oblivion.train(options.host, rows, options.folder / "lora", lora=True, eval_data=test_sets)
     report("LoRA on the same replies", bits_per_byte=oblivion.eval(control, test_sets)["bits_per_byte"])
 
 

@@ -51,7 +51,7 @@ def invent_prompts(teacher: Runner, tokens: int, seed: int) -> Documents:
     for number in range(max(1, tokens // TOKENS_PER_EXCHANGE)):
         request = PROMPT_REQUESTS[number % len(PROMPT_REQUESTS)].format(chooser.choice(subjects))
         requests.append(Document(messages=[{"role": "user", "content": request}], number=number))
-    written = _with_replies(teacher, requests, MAX_PROMPT_TOKENS, "Writing prompts")
+    written = _with_replies(teacher, requests, MAX_PROMPT_TOKENS, "Requests for prompts")
     texts = dict.fromkeys(document.messages[-1]["content"] for document in written)
     if not texts:
         raise InputError(f"{teacher.source.name} wrote no prompts. Pass some as --data.")
@@ -81,7 +81,7 @@ def complete(documents: Documents, teacher: Runner, tokens: int | None, max_new_
         yield from (document for document in documents if not is_prompt(document))
         for window in documents.windows():
             prompts = [document for document in documents.read(window) if document.number in wanted]
-            yield from _with_replies(teacher, prompts, max_new_tokens, "Writing replies")
+            yield from _with_replies(teacher, prompts, max_new_tokens, "Prompts")
 
     whole = Documents.of(completed(), documents.name)
     if not whole.count:
