@@ -24,7 +24,11 @@ Row = dict[str, str | int]
 
 ROOT = Path(__file__).resolve().parents[1]
 ROUNDS_OF_PROBLEMS = 8
-WORDS = "harbour lantern meadow violin pepper glacier saddle orchid tunnel biscuit compass walnut".split()  # noqa: SIM905
+WORDS = [
+    *("harbour", "lantern", "meadow", "violin", "pepper", "glacier", "saddle", "orchid", "tunnel", "biscuit"),
+    *("compass", "walnut", "blanket", "chimney", "dolphin", "feather", "garden", "helmet", "island", "jacket"),
+    *("kitchen", "ladder", "mirror", "needle"),
+]
 PICTURE_QUESTION = "Which word is written here?"
 TEXT_QUESTIONS = [
     "A ferry makes 6 trips a day with 35 people on each. How many people does it carry in 3 days?",

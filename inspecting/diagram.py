@@ -99,7 +99,9 @@ def draw_stack(config: PreTrainedConfig) -> str:
 def _draw_branch(stage: Stage, seam: SeamConfig, host_width: int) -> list[str]:
     donor_width = seam.donor_config.hidden_size
     way_in = f"input stitch {host_width} → {donor_width}"
-    if seam.is_whole:
+    if seam.reads_text:
+        way_in = "the text, in its own tokens and chat template"
+    elif seam.is_whole:
         way_in = "the tokens, through its own embeddings"
 
     if stage.kind == "vote":
