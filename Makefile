@@ -23,7 +23,7 @@ FOR_CUDA := torch|PyNv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafetensor
 # pip is told not to compile bytecode. Python then compiles only the modules that get imported, and must cache them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check demo test test-newest test-lowest test-vllm test-gguf lint
+.PHONY: check demo test test-newest test-lowest test-torchao test-vllm test-gguf lint
 
 # Huge pages speed PyTorch up on a CPU. The `oblivion` command sets this variable by itself.
 demo: .venv/installed-media
@@ -32,13 +32,16 @@ demo: .venv/installed-media
 check: lint
 	$(PYTEST) -n 2 $(QUICKEST) tests/test_repository.py -k 'not wheel'
 
-test: lint test-newest test-lowest
+test: lint test-newest test-lowest test-torchao
 
 test-newest: .venv/installed-dev
 	$(PYTEST) -n 2 --dist worksteal
 
 test-lowest: .venv/installed-dev .lowest/installed
 	PYTHONPATH=$(CURDIR)/.lowest $(PYTEST) $(ON_LOWEST)
+
+test-torchao: .venv/installed-dev .torchao/installed
+	PYTHONPATH=$(CURDIR)/.torchao $(PYTEST) tests/eight_bits
 
 # Our tests fail on deprecation warnings, but vLLM raises some of its own.
 test-vllm: .vllm/installed
@@ -74,6 +77,12 @@ $(BIN)/python:
 # The lowest supported Transformers, which shadows the newest when it is on the path.
 .lowest/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --no-compile --upgrade --no-deps --target .lowest 'transformers==$(LOWEST).0'
+	touch $@
+
+# Transformers imports torchao wherever it is installed, which would slow every process that the other tests start.
+# pip compiles it, because compiling it in a test raises a deprecation warning.
+.torchao/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q --upgrade --no-deps --target .torchao torchao
 	touch $@
 
 # vLLM pins an older Transformers, so it has an environment of its own.

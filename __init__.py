@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .base_errors import InputError
     from .checkpoints.adopt import adopt
-    from .checkpoints.loading import register
+    from .checkpoints.loading import quantization_config, register
     from .configuration_attached import AttachedConfig
     from .configuration_muse_spark import MuseSparkOmniConfig
     from .configuration_oblivion import OblivionConfig, SeamConfig
@@ -79,6 +79,7 @@ _MODULES = {
     "place": "training.place",
     "plan_placement": "training.balancing",
     "publish": "publishing.publish",
+    "quantization_config": "checkpoints.loading",
     "register": "checkpoints.loading",
     "scan": "fusing.scan",
     "serve": "serving.serve",

@@ -4,11 +4,10 @@ They stand in one file because a new release of Transformers may move any of the
 fails. "Stock" means Transformers' own code.
 """
 
-import warnings
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import (
     CacheLayerMixin,
@@ -25,6 +24,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from .base_errors import summarize_names
 from .base_parts import find
+from .base_quantized import prepare_quantized_experts
 from .base_sharding import fit_plan_to_heads, unquantized_linears
 
 CacheLayer: TypeAlias = CacheLayerMixin | LinearAttentionCacheLayerMixin | DummyLayer
@@ -86,7 +86,7 @@ class StrictLoading(PreTrainedModel):
     def _finalize_model_loading(
         model: PreTrainedModel, load_config: LoadStateDictConfig, loading_info: LoadStateDictInfo
     ) -> LoadStateDictInfo:
-        """Stock leaves a missing tensor random, and says nothing of experts that a quantiser passed over."""
+        """Stock leaves a missing tensor random, and does not look at what a quantiser did to the experts."""
         source = load_config.pretrained_model_name_or_path
         if loading_info.mismatched_keys and not load_config.ignore_mismatched_sizes:
             shapes = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in loading_info.mismatched_keys]
@@ -97,23 +97,8 @@ class StrictLoading(PreTrainedModel):
                 f"{source} lacks tensors that its config calls for: {summarize_names(loading_info.missing_keys)}."
             )
         if load_config.hf_quantizer is not None:
-            _warn_of_unquantised_experts(model)
+            prepare_quantized_experts(model)
         return loading_info
-
-
-def _warn_of_unquantised_experts(model: PreTrainedModel) -> None:
-    unquantised_bytes = 0
-    for name, weight in model.named_parameters():
-        is_stack_of_experts = ".experts." in name and weight.ndim == 3
-        is_quantised = type(weight) is not nn.Parameter or weight.element_size() == 1
-        if is_stack_of_experts and not is_quantised:
-            unquantised_bytes += weight.nbytes
-    if unquantised_bytes:
-        warnings.warn(
-            "This quantiser takes only linear modules, so the routed experts stay unquantised: "
-            f"{unquantised_bytes / 1e9:,.1f} GB.",
-            stacklevel=3,
-        )
 
 
 class BaseGenerationMixin(GenerationMixin):

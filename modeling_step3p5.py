@@ -118,10 +118,12 @@ class PlainExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For each token of [T, D], the weighted sum of its experts' outputs. The sum is taken in fp32."""
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        for expert, (gate_up_proj, down_proj) in enumerate(zip(self.gate_up_proj, self.down_proj, strict=True)):
+        for expert in range(len(self.gate_up_proj)):
             tokens, slots = torch.where(top_k_index == expert)
-            activations = self._apply_gate(F.linear(hidden_states[tokens], gate_up_proj))
-            output = F.linear(activations, down_proj)
+            if len(tokens) == 0 and not torch.is_grad_enabled():  # in training, every rank must yield a gradient
+                continue
+            activations = self._apply_gate(F.linear(hidden_states[tokens], self.gate_up_proj[expert]))
+            output = F.linear(activations, self.down_proj[expert])
             total = total.index_add(0, tokens, output.float() * top_k_weights[tokens, slots, None])
         return total.to(hidden_states.dtype)
 

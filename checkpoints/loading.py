@@ -6,7 +6,6 @@ The code that a checkpoint carries is never run.
 import copy
 import tempfile
 import weakref
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -15,18 +14,20 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
     ProcessorMixin,
     initialization,
 )
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..base_errors import InputError, as_input_error, summarize_names
-from ..base_families import language_model_class
+from ..base_families import language_model_class, own_model_class
 from ..base_parts import find_model
+from ..base_quantized import prepare_quantized_experts
 from ..fast.switch import fast_paths_on
-from .source import Source
+from .quantizing import bitsandbytes_config, torchao_config
+from .source import ModelLike, Source
 
 if TYPE_CHECKING:
     from ..utils.stock_media import StockProcessor
@@ -79,11 +80,13 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
         options: Passed to `from_pretrained`.
     """
     if source.loaded is not None and offload:
-        needs_changes = source.device or source.dtype or source.loaded.training
+        needs_changes = source.device or source.dtype or source.quantize or source.loaded.training
         if not needs_changes:
             return source.loaded
     source.fetch_weights()
 
+    if source.quantize:
+        options["quantization_config"] = _quantization_for_running(source)
     if source.dtype:
         options["dtype"] = source.dtype
     elif widen and is_faster_in_float32(source):
@@ -113,6 +116,8 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
         )
     if not offload and any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"{source.name} does not fit in GPU memory, and offloaded weights cannot be trained.")
+    if getattr(model, "is_quantized", False) and not own_model_class(source.config):  # ours do this as they load
+        prepare_quantized_experts(model)
     weakref.finalize(model, offload_folder.cleanup)
     return model
 
@@ -123,26 +128,15 @@ def is_faster_in_float32(source: Source) -> bool:
     return WIDENING_HEADROOM * source.weight_bytes() < psutil.virtual_memory().available
 
 
-def quantization_options(quantize: str | None, spared: tuple[str, ...] = ()) -> dict[str, BitsAndBytesConfig]:
-    """The options for `load_model` that quantise with bitsandbytes, except for the head and the `spared` modules."""
-    if quantize is None:
-        return {}
-    if quantize not in ("4bit", "8bit"):
-        raise InputError(f"quantize must be 4bit or 8bit, not {quantize!r}.")
-    if not find_spec("bitsandbytes"):
-        raise InputError("Quantising needs the `quantize` extra, or `pip install bitsandbytes`.")
-    skipped_modules = None  # Transformers then spares the head by itself
-    if spared:
-        skipped_modules = [f".*{name}" for name in ("lm_head", *spared)]
-    config = BitsAndBytesConfig(
-        load_in_4bit=quantize == "4bit",
-        load_in_8bit=quantize == "8bit",
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-        llm_int8_skip_modules=skipped_modules,
-    )
-    return {"quantization_config": config}
+def quantization_config(model: ModelLike, quantize: str = "8bit") -> QuantizationConfigMixin:
+    """What `--quantize` passes to `from_pretrained` to run this model in "8bit" or "4bit". It reads no weights."""
+    return _quantization_for_running(Source(model, quantize=quantize))
+
+
+def _quantization_for_running(source: Source) -> QuantizationConfigMixin:
+    if source.quantize == "4bit":
+        return bitsandbytes_config(source.quantize)
+    return torchao_config(build_on_meta(language_model_class(source.config), source.config))
 
 
 def uses_bfloat16(source: Source) -> bool:

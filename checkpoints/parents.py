@@ -43,7 +43,7 @@ def find_parent(fusion: Source, seam: str | None, given: Sequence[PathLike] = ()
 def locate_parent(
     child: Source, role: str, given: Sequence[PathLike], name: str | None, revision: str | None, fingerprint: str | None
 ) -> Source:
-    """A parent of `child`, from what its config says of it, to be loaded on the same device and in the same dtype.
+    """A parent of `child`, from what its config says of it, to be loaded on the same device and in the same precision.
 
     Args:
         role: What to call the parent if it is not found, such as "host".
@@ -53,10 +53,10 @@ def locate_parent(
         fingerprint: That of its weights, if it was a folder. Without one, the folder's name must match.
     """
     if name and revision:
-        return Source(name, revision, device=child.device, dtype=child.dtype).widened()
+        return child.open_other(name, revision).widened()
     for folder in _candidate_folders(child, given, name, fingerprint):
         with suppress(InputError):  # the folder holds no readable model
-            candidate = Source(folder, device=child.device, dtype=child.dtype).widened()
+            candidate = child.open_other(folder).widened()
             is_parent = candidate.fingerprint == fingerprint if fingerprint else candidate.credit == name
             if is_parent:
                 return candidate

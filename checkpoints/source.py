@@ -61,6 +61,7 @@ from .converting import (
     read_gguf,
     widen,
 )
+from .quantizing import check_quantize
 
 # A folder, a Hub id, a GGUF file, a loaded model, or a loaded model with its tokenizer or processor. A folder or a Hub
 # repository may hold a PEFT adapter, and a loaded model may be a `PeftModel`.
@@ -87,6 +88,7 @@ class Source:
         revision: A Hub branch, tag or commit.
         device: Where `load_model` is to put the model.
         dtype: The dtype in which `load_model` is to load it, by name.
+        quantize: "8bit" or "4bit", if `load_model` is to quantise it for running.
 
     Attributes:
         name: The folder's path or the Hub id from which its files are read.
@@ -99,13 +101,21 @@ class Source:
     """
 
     def __init__(
-        self, name: ModelLike, revision: str | None = None, *, device: str | None = None, dtype: str | None = None
+        self,
+        name: ModelLike,
+        revision: str | None = None,
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
     ) -> None:
         if dtype is not None and dtype not in DTYPES:
             raise InputError(f"dtype should be one of {', '.join(DTYPES)}, not {dtype!r}.")
         _require_usable(device)
+        check_quantize(quantize)
         self.device = device
         self.dtype = dtype
+        self.quantize = quantize
         self.loaded: PreTrainedModel | None = None
         self._scratch_folders: list[tempfile.TemporaryDirectory[str]] = []
         if not isinstance(name, str | os.PathLike):
@@ -131,6 +141,14 @@ class Source:
         self.fields: dict[str, Any] = PreTrainedConfig._decode_special_floats(read_json(config_file))
         if not self.folder:
             self.revision = config_file.parent.name  # the Hub's cache names each snapshot after its commit
+        if quantize and self.fields.get("quantization_config"):
+            raise InputError(f"{self.credit} is quantised already. Leave out --quantize.")
+
+    def open_other(self, name: ModelLike, revision: str | None = None) -> "Source":
+        """Another checkpoint, which is to be loaded on the same device and in the same precision as this one."""
+        other = Source(name, revision, device=self.device, dtype=self.dtype)
+        other.quantize = self.quantize  # set afterwards, since a quantised parent is welcome: it gets widened
+        return other
 
     # Models in other forms
 
@@ -142,7 +160,7 @@ class Source:
         note(f"{self.credit} is quantised. Its weights were widened, and keep the errors of their rounding.")
         folder = self._save_converted(model)
         self.save_companions(folder)
-        wide = Source(folder, device=self.device, dtype=self.dtype)
+        wide = self.open_other(folder)
         wide._scratch_folders = self._scratch_folders
         wide.credit = self.credit
         wide.location = self.location

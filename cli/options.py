@@ -26,6 +26,7 @@ SeqLen = Annotated[
 
 Device = Annotated[str | None, Option(help="Where to run, such as cpu or cuda:1.", show_default="the GPUs, if any")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.", show_default="the model's")]
+Quantize = Annotated[str | None, Option(help="Hold the weights in 8bit or 4bit. That saves memory, and costs time.")]
 Gates = Annotated[
     list[str] | None,
     Option(

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import oblivion
 
 from ..utils.console import note
-from .options import Device, Dtype, Gates, MaxNewTokens, Model, Seed, System, Temperature, TopP, parse_gates
+from .options import Device, Dtype, Gates, MaxNewTokens, Model, Quantize, Seed, System, Temperature, TopP, parse_gates
 
 KEY_VARIABLE = "OBLIVION_API_KEY"
 
@@ -32,6 +32,7 @@ def generate(
     gates: Gates = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Answer a message, or continue a text."""
     oblivion.generate(
@@ -49,6 +50,7 @@ def generate(
         gates=parse_gates(gates),
         device=device,
         dtype=dtype,
+        quantize=quantize,
         stream=True,
     )
     print()
@@ -64,6 +66,7 @@ def chat(
     gates: Gates = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Talk with a model in the terminal."""
     oblivion.chat(
@@ -76,6 +79,7 @@ def chat(
         gates=parse_gates(gates),
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
 
 
@@ -86,6 +90,7 @@ def serve(
     gates: Gates = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     api_key: Annotated[
         str | None, Option(help="The key that clients must send.", show_default=f"the variable {KEY_VARIABLE}")
     ] = None,
@@ -103,6 +108,7 @@ def serve(
         gates=parse_gates(gates),
         device=device,
         dtype=dtype,
+        quantize=quantize,
         api_key=api_key,
         no_api_key=no_api_key,
         max_requests=max_requests,
@@ -121,6 +127,7 @@ def chat_page(
     system: System = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Serve a chat page. For a fusion, it shows the answers before and after fusing."""
     written = oblivion.app(
@@ -133,6 +140,7 @@ def chat_page(
         system=system,
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
     if written:
         note(f"Wrote {written}.")

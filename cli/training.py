@@ -9,7 +9,20 @@ from typer import Option
 import oblivion
 
 from ..utils.console import note
-from .options import DATA_HELP, Column, Data, Device, Dtype, Gates, Model, NewFolder, Parents, SeqLen, parse_gates
+from .options import (
+    DATA_HELP,
+    Column,
+    Data,
+    Device,
+    Dtype,
+    Gates,
+    Model,
+    NewFolder,
+    Parents,
+    Quantize,
+    SeqLen,
+    parse_gates,
+)
 
 
 def train(
@@ -173,6 +186,7 @@ def evaluate(
     parents: Parents = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Measure accuracy and loss, and say whether a fusion is better than the models in it."""
     result = oblivion.eval(
@@ -192,6 +206,7 @@ def evaluate(
         parents=parents or [],
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
     if as_json:
         print(json.dumps(result))

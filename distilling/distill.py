@@ -195,12 +195,9 @@ class _Job:
             lessons = self._lessons()  # from the replies that the first rank has stored
 
         self.settings.eval_data = lessons.held_out
-        run_training(self._source(self.host_folder), lessons.training, self.student_folder, self.settings)
+        run_training(self.fusion.open_other(self.host_folder), lessons.training, self.student_folder, self.settings)
         if is_first:
             self._write(self._compare(lessons.held_out))
-
-    def _source(self, folder: Path) -> Source:
-        return Source(folder, device=self.fusion.device, dtype=self.fusion.dtype)
 
     def _lessons(self) -> Lessons:
         tokens = self.settings.tokens
@@ -220,12 +217,12 @@ class _Job:
             note("Nothing was held out, so there is no verdict. Score the student with `oblivion eval`.")
             return EvalResult()
         rivals = [
-            Contender("host", self.fusion.config.host, self._source(self.host_folder)),
+            Contender("host", self.fusion.config.host, self.fusion.open_other(self.host_folder)),
             Contender("fusion", self.fusion.credit, self.fusion),
         ]
         sets = read_data_sets(held_out, column=None, limit=None, max_new_tokens=self.max_new_tokens)
         comparison = Comparison(sets, self.settings.seq_len, reuse=False)
-        result = evaluate_against(self._source(self.student_folder), rivals, comparison, role="student")
+        result = evaluate_against(self.fusion.open_other(self.student_folder), rivals, comparison, role="student")
 
         sentences = [result["verdict"], *_describe_lead_kept(result)]
         has_sampled_replies = self.given is None or any(map(is_prompt, self.given))
@@ -235,7 +232,7 @@ class _Job:
         return result
 
     def _write(self, result: EvalResult) -> None:
-        student = self._source(self.student_folder)
+        student = self.fusion.open_other(self.student_folder)
         with new_folder(self.out) as folder:
             write_published(student, folder)
             shutil.copytree(self.student_folder / RECORD_FOLDER, folder / RECORD_FOLDER)

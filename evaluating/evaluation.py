@@ -47,6 +47,7 @@ def eval(
     parents: Sequence[PathLike] = (),
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> EvalResult:
     """Measure a model's loss and accuracy. A fusion is compared with each of its parents alone, on the same rows.
 
@@ -60,6 +61,7 @@ def eval(
         chat_template: Whether the prompts of `tasks` are put in each model's chat template.
         reuse: Whether the parents' results are kept on this machine, and used again.
         parents: The folders of parents that have moved since they were fused.
+        quantize: "8bit" or "4bit", to hold the weights in less memory. The parents are quantised too.
 
     Returns:
         `sets`, each with its `name` and its `models`, which have a `role`, `bits_per_byte`, and `accuracy` if the set
@@ -75,7 +77,7 @@ def eval(
         raise InputError("--shots and --no-chat-template are for --tasks, and there are none.")
     if not task_names and data is None:
         raise InputError("There is nothing to score. Pass --data or --tasks.")
-    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    source = Source(model, device=device, dtype=dtype, quantize=quantize).with_gates(gates)
     if parents and not seams_of(source.config):
         raise InputError(f"{source.credit} is not a fusion, so it has no parents to name.")
     samples_path = None if samples is None else _check_samples_path(samples)

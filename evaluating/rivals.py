@@ -94,7 +94,7 @@ def _find_host(fusion: Source, folders: Sequence[PathLike]) -> Contender:
     except InputError as error:
         note(f"{error} The fusion with its gates at 0 stands in for it, which differs if the host was trained.")
     fusion.fetch_weights()  # this saves those of a loaded model
-    closed = Source(fusion.name, fusion.revision, device=fusion.device, dtype=fusion.dtype).with_gates(0.0)
+    closed = fusion.open_other(fusion.name, fusion.revision).with_gates(0.0)
     return Contender("host", name, closed, is_stand_in=True)
 
 

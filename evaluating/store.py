@@ -25,6 +25,7 @@ PACKAGE = Path(__file__).parents[1]
 # The code that lies between a request and its result: for every model, and also for the models that we implement.
 RUNNING_CODE = (
     "checkpoints/loading.py",
+    "checkpoints/quantizing.py",
     "evaluating/decoding.py",
     "evaluating/grouped_queries.py",
     "evaluating/reply_cache.py",
@@ -90,7 +91,7 @@ def _describe_model(source: Source) -> dict[str, Any]:
     return {
         "model": [source.location, source.revision, source.fingerprint, files],
         "gates": [seam.gate for seam in seams_of(source.config)],
-        "precision": source.dtype or is_faster_in_float32(source),
+        "precision": [source.dtype or is_faster_in_float32(source), source.quantize],
         "device": [source.device, source.on_gpu, fast_paths_on()],
         "code": [version("torch"), version("transformers"), code],
     }

@@ -5,6 +5,7 @@ gate: the number that scales what one donor does.
 """
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import SpaceCard, SpaceCardData
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ..base_errors import InputError, summarize_error
 from ..checkpoints.code import ROOT
+from ..checkpoints.quantizing import PACKAGE_FOR_RUNNING
 from ..checkpoints.source import Source
 from ..serving.requests import MAX_MEDIA_BYTES
 from ..serving.sampling import Gates
@@ -42,6 +44,7 @@ def app(
     system: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> Path | None:
     """Serve a chat page until interrupted. For a fusion, it shows the host's answer beside the fusion's.
 
@@ -56,6 +59,7 @@ def app(
         system: A system message for each chat.
         device: Where the model runs. By default, the GPUs if there are any.
         dtype: The dtype in which the model runs.
+        quantize: "8bit" or "4bit", to hold the weights in less memory.
     """
     try:
         import gradio
@@ -63,7 +67,7 @@ def app(
         from ..serving.page import STYLE, build_page
     except ImportError as error:
         raise InputError(f"The page needs the `app` extra: {summarize_error(error)}") from None
-    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    source = Source(model, device=device, dtype=dtype, quantize=quantize).with_gates(gates)
     if with_weights and (space is None or source.revision):
         raise InputError("--with-weights is for --space with a local model. A Space fetches a Hub model as it starts.")
     if space is not None:
@@ -72,7 +76,7 @@ def app(
                 f"A Space cannot reach {source.credit}, which is on this machine. Run `oblivion publish` and name the "
                 "model by its Hub id, or pass --with-weights to put it in the Space, where visitors can download it."
             )
-        options: dict[str, object] = {"gates": gates, "system": system, "device": device, "dtype": dtype}
+        options = {"gates": gates, "system": system, "device": device, "dtype": dtype, "quantize": quantize}
         return _write_space(source, require_new(space), gradio.__version__, options)
 
     # Find out that the port is taken before the model loads. This also turns port 0 into a free one.
@@ -85,7 +89,7 @@ def app(
     return None
 
 
-def _write_space(source: Source, out: Path, gradio_version: str, options: dict[str, object]) -> Path:
+def _write_space(source: Source, out: Path, gradio_version: str, options: Mapping[str, object]) -> Path:
     """Write the Space's folder. Its app.py calls `app` with those of the `options` that are not None."""
     local_folder = None if source.revision else source.folder  # an adapter from the Hub has a temporary one
     if local_folder and source.weight_bytes() > MAX_SPACE_WEIGHT_BYTES:
@@ -98,6 +102,8 @@ def _write_space(source: Source, out: Path, gradio_version: str, options: dict[s
     )
     arguments = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
     packages = [*requirements(source.config), *PACKAGE_REQUIREMENTS]
+    if source.quantize:
+        packages.append(PACKAGE_FOR_RUNNING[source.quantize])
     with new_folder(out) as space:
         _copy_package(space / "oblivion")
         if local_folder:

@@ -42,6 +42,7 @@ def serve(
     gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     api_key: str | None = None,
     no_api_key: bool = False,
     max_requests: int = 256,
@@ -55,6 +56,7 @@ def serve(
         gates: For a fusion, how much to scale what its donors do: one number, or one for each seam by name.
         device: Where the model runs. By default, the GPUs if there are any.
         dtype: The dtype in which the model runs.
+        quantize: "8bit" or "4bit", to hold the weights in less memory.
         api_key: A key that clients must send. Any address but loopback needs one, or else `no_api_key`.
         no_api_key: Let whoever can reach the address use the model.
         max_requests: How many replies may be in progress or waiting. Further requests get a 429.
@@ -72,7 +74,7 @@ def serve(
             f"Serving needs the `serve` extra, with Transformers 5.27 or later: {summarize_error(error)}"
         ) from None
 
-    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    source = Source(model, device=device, dtype=dtype, quantize=quantize).with_gates(gates)
     name = str(model) if isinstance(model, str | os.PathLike) else source.credit
     encoder = PromptEncoder(source.config, source.tokenizer(), cache(lambda: media_processor(source)))
     # The port comes first, so that no one waits for the model to load only to hear that the port is taken.

@@ -42,6 +42,7 @@ def generate(
     gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> str:
     """Answer `prompt`, and return the new text. Temperature 0 is greedy. `stream` prints the text as it comes.
 
@@ -55,7 +56,7 @@ def generate(
     media = [*_media_parts("image", images), *_media_parts("video", videos), *_media_parts("audio", audio)]
     if raw and (media or system):
         raise InputError("A raw prompt is only text, so it takes no media and no system message.")
-    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    source = Source(model, device=device, dtype=dtype, quantize=quantize).with_gates(gates)
     sampling = Sampling(max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
     _check_sampling(sampling)
     generator = load_generator(source)
@@ -78,9 +79,10 @@ def chat(
     gates: Gates | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> Messages:
     """Talk with the model on the terminal until input ends or says `/exit`. Returns the conversation."""
-    source = Source(model, device=device, dtype=dtype).with_gates(gates)
+    source = Source(model, device=device, dtype=dtype, quantize=quantize).with_gates(gates)
     sampling = Sampling(max_new_tokens, temperature=temperature, top_p=top_p)
     _check_sampling(sampling)
     generator = load_generator(source)

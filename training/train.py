@@ -17,7 +17,8 @@ from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 
 from ..base_errors import InputError
-from ..checkpoints.loading import fast_precision, load_model, quantization_options
+from ..checkpoints.loading import fast_precision, load_model
+from ..checkpoints.quantizing import bitsandbytes_config
 from ..checkpoints.source import Source
 from ..data.documents import Documents
 from ..data.rows import RowMaker
@@ -244,7 +245,10 @@ def _update_config(source: Source, settings: Settings, parts: TrainedParts, has_
 
 
 def _load(source: Source, settings: Settings, parts: TrainedParts) -> PreTrainedModel:
-    options = quantization_options(settings.quantize, spared=TOWER_MODULES if parts.towers else ())
+    options: dict[str, Any] = {}
+    if settings.quantize is not None:
+        spared = TOWER_MODULES if parts.towers else ()
+        options["quantization_config"] = bitsandbytes_config(settings.quantize, spared)
     if settings.shard:
         options["distributed_config"] = DistributedConfig(fsdp_size=ranks.world_size())
         # What trains must be in fp32, and a shard cannot change its dtype afterwards.
@@ -299,7 +303,9 @@ def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:
 
 
 def _load_teacher(teacher: Source, plan: RunPlan) -> PreTrainedModel:
-    options = quantization_options(plan.settings.quantize)
+    options: dict[str, Any] = {}
+    if plan.settings.quantize is not None:
+        options["quantization_config"] = bitsandbytes_config(plan.settings.quantize)
     if ranks.world_size() > 1:
         options["device_map"] = ranks.rank_device() if teacher.on_gpu else "cpu"
     model = load_model(teacher, widen=True, **options)
