@@ -88,7 +88,7 @@ class StrictPreTrainedModel(StrictLoading):
         super().initialize_weights()
 
     def fast_paths(self) -> list:
-        """List the installed fast paths. Each has a `name`, its `modules`, and `on`: whether it suits their device."""
+        """List the fast paths, and the modules left out. Each has a `name`, `modules`, `on`, and a `reason` if off."""
         list_fast_paths = find("list_fast_paths")
         if list_fast_paths is None:
             return []

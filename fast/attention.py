@@ -63,6 +63,12 @@ class FastAttention(Replacement):
         return config._attn_implementation == SDPA_BACKEND
 
     @staticmethod
+    def why_unsuited(module: nn.Module) -> str:
+        if not {"q_proj", "k_proj", "o_proj"} <= module._modules.keys():
+            return "It has no separate q_proj and k_proj."
+        return "It does not use our attention backend. Its family is not known to suit that, or you chose another."
+
+    @staticmethod
     def probes(module: Any) -> list[Probe]:
         """With all of each head rotated, with half of it, and with none. The mask has a hole, and positions are far."""
         hidden_states = random_hidden_states(largest=3)

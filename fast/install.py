@@ -16,10 +16,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..base_parts import find
-from .switch import AMPERE, SDPA_BACKEND, fast_paths_on, gpu_generation, machine_runs_triton, triton_applies
+from .switch import (
+    AMPERE,
+    SDPA_BACKEND,
+    KernelError,
+    fast_paths_on,
+    gpu_generation,
+    machine_runs_triton,
+    triton_applies,
+)
 
 # The replacement to try for a module that has a child of this name.
 REPLACEMENT_BY_CHILD = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
+# `fast_paths` explains why a module whose class name ends like this has no replacement.
+EXPLAINED_KINDS = ("Attention", "MLP", "RMSNorm", "Experts")
 
 
 class FastPath(NamedTuple):
@@ -28,14 +38,18 @@ class FastPath(NamedTuple):
     name: str
     on: bool  # whether it suits the device and dtype that the weights have now
     modules: list[str]  # the names of the modules that have it
+    reason: str | None = None  # why it is off
 
 
 class ReplacementClass(Protocol):
     """A subclass of `Replacement`. That is not imported here, because it needs Triton."""
 
+    __name__: str
     keeps_class_name: bool
 
     def suits(self, module: nn.Module) -> bool: ...
+
+    def why_unsuited(self, module: nn.Module) -> str: ...
 
     def try_to_replace(self, module: nn.Module) -> nn.Module | None: ...
 
@@ -68,29 +82,42 @@ def replace_modules(parent: nn.Module, protected_names: frozenset[str] = frozens
         replace_modules(module, protected_names)
         if hasattr(module, "is_replacement"):
             continue
-        replacement = _replacement_for(module, must_keep_name=type(module).__name__ in protected_names)
-        if replacement is not None:
-            setattr(parent, name, replacement)
+        outcome = _replacement_or_reason(module, must_keep_name=type(module).__name__ in protected_names)
+        if isinstance(outcome, nn.Module):
+            setattr(parent, name, outcome)
+        elif outcome is not None:
+            vars(module)["why_not_replaced"] = outcome
 
 
-def _replacement_for(module: nn.Module, must_keep_name: bool) -> nn.Module | None:
-    for candidate in _candidates(module):
-        if must_keep_name and not candidate.keeps_class_name:
+def _replacement_or_reason(module: nn.Module, must_keep_name: bool) -> nn.Module | str | None:
+    """The module's replacement, or why it has none. None if it is of a kind for which no one would expect one."""
+    specific = _specific_candidates(module)
+    general = () if specific else find("REPLACEMENTS") or ()  # those for norms, activations and MLPs
+    for candidate in (*specific, *general):
+        if not candidate.suits(module):
             continue
-        if candidate.suits(module):
-            return candidate.try_to_replace(module)
+        if must_keep_name and not candidate.keeps_class_name:
+            return "Loaders look for its class by name."
+        replacement = candidate.try_to_replace(module)
+        if replacement is None:
+            return f"Its forward computes something else than {candidate.__name__} does."
+        return replacement
+
+    if specific:
+        return specific[0].why_unsuited(module)
+    if type(module).__name__.endswith(EXPLAINED_KINDS) and not _fast_parts(module):
+        parts = ", ".join([*module._modules, *module._parameters])
+        return f"This model's code has no replacement for a module that is made of {parts or 'nothing'}."
     return None
 
 
-def _candidates(module: nn.Module) -> list[ReplacementClass]:
+def _specific_candidates(module: nn.Module) -> list[ReplacementClass]:
     names = [name for child, name in REPLACEMENT_BY_CHILD.items() if hasattr(module, child)]
-    if not names:
-        return list(find("REPLACEMENTS") or ())  # those for norms, activations and MLPs
     return [candidate for candidate in map(find, names) if candidate is not None]
 
 
 def list_fast_paths(model: PreTrainedModel) -> list[FastPath]:
-    """What `install_fast_paths` did to this model."""
+    """What `install_fast_paths` did to this model, and then what it left out."""
     weight = model.get_input_embeddings().weight
     modules_by_path: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for module_name, module in model.named_modules():
@@ -101,7 +128,30 @@ def list_fast_paths(model: PreTrainedModel) -> list[FastPath]:
             modules_by_path[part_name, _part_is_on(attribute, weight)].append(module_name)
         if isinstance(module, PreTrainedModel) and module.config._attn_implementation == SDPA_BACKEND:
             modules_by_path["FastSDPA", gpu_generation(weight) >= AMPERE].append(module_name)
-    return [FastPath(name, on, modules) for (name, on), modules in modules_by_path.items()]
+
+    paths = []
+    for (name, on), modules in modules_by_path.items():
+        paths.append(FastPath(name, on, modules, reason=None if on else _why_off(weight)))
+    return paths + _list_left_out(model)
+
+
+def _why_off(weight: Tensor) -> str:
+    if not fast_paths_on():
+        return "OBLIVION_PLAIN is set."
+    if KernelError.has_occurred:
+        return "A Triton kernel has failed."
+    return f"It does not run in {weight.dtype} on this {weight.device.type} device."
+
+
+def _list_left_out(model: PreTrainedModel) -> list[FastPath]:
+    """The modules that kept their own code, by the name of their class."""
+    if not machine_runs_triton():
+        return [FastPath("Replacements", False, [], "This machine lacks Triton or a GPU.")]
+    modules_by_cause: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for module_name, module in model.named_modules():
+        if "why_not_replaced" in vars(module) and not hasattr(module, "is_replacement"):
+            modules_by_cause[type(module).__name__, vars(module)["why_not_replaced"]].append(module_name)
+    return [FastPath(name, False, modules, reason) for (name, reason), modules in modules_by_cause.items()]
 
 
 def _part_is_on(attribute: str, weight: Tensor) -> bool:

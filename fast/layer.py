@@ -47,6 +47,14 @@ class FastLayer(Replacement):
             return False
         return all(isinstance(children[name], child_class) for name, child_class in CHILD_CLASSES.items())
 
+    @staticmethod
+    def why_unsuited(module: nn.Module) -> str:
+        children = module._modules
+        if children.keys() != CHILD_CLASSES.keys():
+            return f"It is made of {', '.join(children)}, unlike Llama's layer."
+        left_out = [name for name, child_class in CHILD_CLASSES.items() if not isinstance(children[name], child_class)]
+        return f"Not all of its children were replaced: {', '.join(left_out)}."
+
     @classmethod
     def try_to_replace(cls, module: nn.Module) -> Self | None:
         """The children are proven already, so only the way in which the layer joins them is left to check."""

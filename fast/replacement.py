@@ -48,6 +48,11 @@ class Replacement(nn.Module):
         raise NotImplementedError
 
     @staticmethod
+    def why_unsuited(module: nn.Module) -> str:
+        """What `model.fast_paths()` says of a module that this replacement does not suit."""
+        return "The kernels do not take its sizes."
+
+    @staticmethod
     def candidate_settings(module: nn.Module) -> list[dict[str, object]]:
         """Guesses at what the module computes, each as attributes of the replacement. The proof tries them in turn."""
         return [{}]

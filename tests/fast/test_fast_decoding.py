@@ -429,6 +429,28 @@ def test_the_flagship_at_its_true_shapes_gets_every_replacement():
     assert not any(path.on for path in model.fast_paths())
 
 
+def test_fast_paths_say_why_a_module_was_left_out(monkeypatch):
+    def reasons(model):
+        return {path.name: path.reason for path in model.fast_paths()}
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    donors = tf.Phi3Config(**sizes, **tiny.TOKENS), tf.GraniteConfig(**sizes, **tiny.TOKENS)
+    model = tiny.fusion(tiny.llama(), *(tiny.seam(donor.model_type, donor, 0, 1, 1) for donor in donors))
+    told = reasons(model)
+    assert "no separate q_proj" in told["Phi3Attention"] and "gate_up_proj, down_proj" in told["Phi3MLP"]
+    assert "attention backend" in told["GraniteAttention"] and told["GraniteDecoderLayer"].endswith(": self_attn.")
+    assert "torch.float32 on this cpu" in told["FastAttention"] and "LlamaAttention" not in told
+
+    (config := tiny.llama())._attn_implementation_internal = sdpa.SDPA_BACKEND
+    model.host.model.layers[0] = DampedLayer(config, 0)
+    install.replace_modules(model)
+    [damped] = [path for path in model.fast_paths() if path.name == "DampedLayer"]
+    assert damped.modules == ["host.model.layers.0"] and "something else than FastLayer" in damped.reason
+
+    monkeypatch.setenv("OBLIVION_PLAIN", "1")
+    assert "OBLIVION_PLAIN" in reasons(model)["FastMLP"]
+
+
 def test_a_model_with_replacements_can_be_copied_and_pickled():
     model, ids = tiny.rnj1(), tiny.ids(1, 5)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
