@@ -8,9 +8,10 @@ nothing here has to follow when `generate` reorders beams or takes drafts back.
 """
 
 import copy
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from .oblivion_block import run_stack
 ROOT = -1  # the empty path
 NODES_PER_CALL = 2048  # so that the mask of a long prompt stays small
 FEW_NODES = 3  # new in a row, on average
+MAX_PADDING_FACTOR = 2
+MAX_STEP_NODES = 16  # rows with no more new nodes than this are decoding, and always share a call
 REMEMBERED_CALLS = 64  # a node that none of the last calls needed may be dropped
 MIN_NODES_TO_PRUNE = 8192
 SNAPSHOT_EVERY = 8  # tokens
@@ -209,30 +212,59 @@ def takes_tree_mask(block: PreTrainedModel) -> bool:
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for layer in cache_layers)
 
 
+class _Work(NamedTuple):
+    """One row of a call to the model."""
+
+    nodes: list[int]  # all that it can see, with the new ones last
+    new_count: int
+
+
 def _compute_with_mask(block: PreTrainedModel, cache: TreeCache, rows: list[list[int]]) -> None:
-    while cache.computed < len(cache.tree):
-        first_new = cache.computed
-        end = min(first_new + NODES_PER_CALL, len(cache.tree))
-        # Each new node is computed in the first row that holds it. Later rows then find its keys in the cache, in the
-        # same call, since every layer stores all new keys before it reads any.
-        batch = []
-        new_counts = []
-        taken: set[int] = set()
-        for row in rows:
-            new = [node for node in row[np.searchsorted(row, first_new) :] if node < end and node not in taken]
-            if new:
-                taken.update(new)
-                earlier = sorted(set(cache.tree.with_ancestors(new)).difference(new))
-                batch.append(earlier + new)
-                new_counts.append(len(new))
-        if len(batch) > 1 and len(taken) <= FEW_NODES * len(batch):
-            # A step of decoding. With a row for each node, no query is padding, and attention need not repeat its keys.
-            batch = [cache.tree.with_ancestors([node]) for node in sorted(taken)]
-            new_counts = [1] * len(batch)
-        states = _run_rows(block, cache.tree, batch, new_counts, cache)
-        new_nodes = [node for row, count in zip(batch, new_counts, strict=True) for node in row[-count:]]
-        cache.states.write(torch.tensor(new_nodes), torch.cat(states), len(cache.tree))
+    tree = cache.tree
+    while cache.computed < len(tree):
+        end = min(cache.computed + NODES_PER_CALL, len(tree))
+        for batch in _batches_of_like_size(_share_out(tree, rows, cache.computed, end)):
+            new_nodes = [node for work in batch for node in work.nodes[-work.new_count :]]
+            if len(batch) > 1 and len(new_nodes) <= FEW_NODES * len(batch):
+                # In decoding each node gets a row. Then no query is padding, and attention need not repeat its keys.
+                batch = [_Work(tree.with_ancestors([node]), 1) for node in new_nodes]
+            states = _run_rows(block, tree, [work.nodes for work in batch], [work.new_count for work in batch], cache)
+            cache.states.write(torch.tensor(new_nodes), torch.cat(states), len(tree))
         cache.computed = end
+
+
+def _share_out(tree: TokenTree, rows: list[list[int]], first_new: int, end: int) -> list[_Work]:
+    """Give each node from `first_new` to `end` to one of the rows that hold it. Rows with the most of them come first.
+
+    A row may need the keys of an earlier one. It finds them even in the same call, since every layer stores all new
+    keys before it reads any.
+    """
+    new_by_row = [row[bisect_left(row, first_new) : bisect_left(row, end)] for row in rows]
+    shares = []
+    taken: set[int] = set()
+    for candidates in sorted(new_by_row, key=len, reverse=True):
+        new = [node for node in candidates if node not in taken]
+        if new:
+            taken.update(new)
+            earlier = sorted(set(tree.with_ancestors(new)).difference(new))
+            shares.append(_Work(earlier + new, len(new)))
+    return shares
+
+
+def _batches_of_like_size(shares: list[_Work]) -> list[list[_Work]]:
+    """Split rows, in their order, so that those that are decoding are not padded to the length of a new prompt."""
+    batches: list[list[_Work]] = []
+    for work in shares:
+        if batches and _pads_little([*batches[-1], work]):
+            batches[-1].append(work)
+        else:
+            batches.append([work])
+    return batches
+
+
+def _pads_little(batch: list[_Work]) -> bool:
+    counts = [work.new_count for work in batch]
+    return max(counts) <= max(MAX_STEP_NODES, MAX_PADDING_FACTOR * min(counts))
 
 
 def _run_rows(

@@ -320,6 +320,27 @@ def test_continuous_batching_gives_the_same_tokens_and_reads_no_prompt_twice(mod
 
 
 @torch.no_grad()
+@torch.no_grad()
+def test_a_prompt_that_joins_rows_which_are_decoding_does_not_pad_them():
+    block = tiny.stock(tiny.llama()).model
+    cache = oblivion_tree.TreeCache()
+    tree = cache.tree
+    leaves = [tree.extend(oblivion_tree.ROOT, ids) for ids in tiny.ids(6, 10).tolist()]
+    oblivion_tree.cached_final_states(block, cache, [[leaf] for leaf in leaves])
+
+    # Each row goes on by a token. Two new ones share most of a long prompt, so the second needs the first one's keys.
+    prompt = tiny.ids(60, seed=1).tolist()
+    leaves = [tree.extend(leaf, [20]) for leaf in leaves]
+    leaves.insert(1, tree.extend(oblivion_tree.ROOT, [*prompt, 21]))
+    leaves.insert(4, tree.extend(oblivion_tree.ROOT, [*prompt, 22, 23]))
+    new_nodes = len(tree) - cache.computed
+    read = []
+    with block.embed_tokens.register_forward_pre_hook(lambda _, args: read.append(args[0].numel())):
+        states = oblivion_tree.cached_final_states(block, cache, [[leaf] for leaf in leaves])
+    assert sum(read) == new_nodes and len(read) == 2
+    tiny.close(states, oblivion_tree.final_states_by_path(block, tree, leaves))
+
+
 def test_packed_documents_are_read_apart(model):
     first, second = chat_ids(host_tokenizer())[0], torch.tensor([host_tokenizer()(REPLY).input_ids])
     positions = torch.cat([torch.arange(first.shape[1]), torch.arange(second.shape[1])])[None]
