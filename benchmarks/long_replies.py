@@ -24,7 +24,7 @@ from oblivion.utils.files import write_text
 PROMPTS = 24
 MAX_PROMPT_CHARACTERS = 400
 MAX_NEW_TOKENS = 300
-LOOP_WORDS = 10  # a reply loops if a run of so many words
+LOOP_CHARACTERS = 60  # a reply loops if a run of so many characters
 LOOP_REPEATS = 3  # comes so many times
 NEXT_TURN = re.compile(r"<\|\w+\|>|^(user|assistant)\b", re.IGNORECASE | re.MULTILINE)
 
@@ -43,8 +43,7 @@ def unknown_words(text, known):
 
 
 def has_loop(text):
-    words = text.split()
-    runs = Counter(tuple(words[start : start + LOOP_WORDS]) for start in range(len(words) - LOOP_WORDS + 1))
+    runs = Counter(text[start : start + LOOP_CHARACTERS] for start in range(len(text) - LOOP_CHARACTERS + 1))
     return any(count >= LOOP_REPEATS for count in runs.values())
 
 
