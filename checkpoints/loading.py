@@ -39,8 +39,9 @@ REGISTERED_MODELS = (
     "Qwen3OmniForCausalLM",
     "AttachedForCausalLM",
 )
-# Loading in fp32 needs this many times the weights' size in free memory: twice for themselves, and the rest for work.
-WIDENING_HEADROOM = 6
+# Loading in fp32 needs twice the weights' size in free memory, and this many times their size for work.
+WORK_PER_WEIGHT_BYTE = 4
+MAX_WORK_BYTES = 8 * 10**9  # for a model that only runs. Training keeps the activations of every layer
 MIN_WIDTH_FOR_CPU_BFLOAT16 = 512  # narrower models stay in fp32
 
 
@@ -89,7 +90,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
         options["quantization_config"] = _quantization_for_running(source)
     if source.dtype:
         options["dtype"] = source.dtype
-    elif widen and is_faster_in_float32(source):
+    elif widen and is_faster_in_float32(source, is_training=not offload):
         options.setdefault("dtype", torch.float32)
     if "distributed_config" not in options:  # a sharded model places itself
         if source.device:
@@ -122,10 +123,14 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
     return model
 
 
-def is_faster_in_float32(source: Source) -> bool:
+def is_faster_in_float32(source: Source, is_training: bool = False) -> bool:
+    """Whether it runs on a CPU that only emulates bf16, and has room for fp32."""
     if source.on_gpu or _cpu_has_bfloat16():
         return False
-    return WIDENING_HEADROOM * source.weight_bytes() < psutil.virtual_memory().available
+    work_bytes = WORK_PER_WEIGHT_BYTE * source.weight_bytes()
+    if not is_training:
+        work_bytes = min(work_bytes, MAX_WORK_BYTES)
+    return 2 * source.weight_bytes() + work_bytes < psutil.virtual_memory().available
 
 
 def quantization_config(model: ModelLike, quantize: str = "8bit") -> QuantizationConfigMixin:
