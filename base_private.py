@@ -24,7 +24,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from .base_errors import summarize_names
 from .base_parts import find
-from .base_quantized import prepare_quantized_experts
+from .base_quantized import prepare_quantized_experts, refuse_unused_scales
 from .base_sharding import fit_plan_to_heads, unquantized_linears
 
 CacheLayer: TypeAlias = CacheLayerMixin | LinearAttentionCacheLayerMixin | DummyLayer
@@ -86,7 +86,7 @@ class StrictLoading(PreTrainedModel):
     def _finalize_model_loading(
         model: PreTrainedModel, load_config: LoadStateDictConfig, loading_info: LoadStateDictInfo
     ) -> LoadStateDictInfo:
-        """Stock leaves a missing tensor random, and does not look at what a quantiser did to the experts."""
+        """Stock leaves a missing tensor random, and does not look at what a quantiser did."""
         source = load_config.pretrained_model_name_or_path
         if loading_info.mismatched_keys and not load_config.ignore_mismatched_sizes:
             shapes = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in loading_info.mismatched_keys]
@@ -96,7 +96,12 @@ class StrictLoading(PreTrainedModel):
             raise ValueError(
                 f"{source} lacks tensors that its config calls for: {summarize_names(loading_info.missing_keys)}."
             )
-        if load_config.hf_quantizer is not None:
+        quantizer = load_config.hf_quantizer
+        if quantizer is None:
+            return loading_info
+        if quantizer.pre_quantized:
+            refuse_unused_scales(source, model.config, loading_info.unexpected_keys)
+        if not getattr(quantizer.quantization_config, "dequantize", False):
             prepare_quantized_experts(model)
         return loading_info
 

@@ -54,6 +54,8 @@ HARMLESS_NAME = re.compile("_.*|output_.*|.*_implementation|.*_token_ids?|.*_los
 MOE_LAYER_FIELDS = ("moe_layers_enum", "mlp_layer_types", "moe_layer_freq")  # three ways to say which have experts
 MOE_TENSOR_NAME = re.compile(r"layers\.(\d+)\.moe\.")
 DEFAULT_FIRST_MOE_LAYER = 3
+# StepFun's FP8 checkpoint lists the layers that it spares under the names of vLLM's fused layers.
+FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 
 
@@ -82,6 +84,15 @@ def _refuse_unknown_architecture(unknown_fields: dict[str, Any]) -> None:
             raise ValueError(f"{name} is not a setting that we know. If it has no effect on the model, remove it.")
 
 
+def _unfuse_spared_layers(quantization: dict[str, Any]) -> dict[str, Any]:
+    """A `quantization_config` in which each fused layer that is spared gives way to the layers that it stands for."""
+    paths = []
+    for path in quantization["modules_to_not_convert"]:
+        parent, dot, name = path.rpartition(".")
+        paths += [parent + dot + part for part in FUSED_LAYERS.get(name, [name])]
+    return {**quantization, "modules_to_not_convert": list(dict.fromkeys(paths))}
+
+
 class Step3p5Config(DecoderConfig):
     """Sizes default to those of Step-3.5-Flash. A per-layer list may cover the draft layers too, or stop before them.
 
@@ -102,6 +113,7 @@ class Step3p5Config(DecoderConfig):
 
     model_type = "step3p5"
     title = "Step-3.5"
+    hidden_act = FIXED_FIELDS["hidden_act"]  # Transformers' FP8 experts read it
     attribute_map = {
         "num_key_value_heads": "num_attention_groups",
         "num_local_experts": "moe_num_experts",
@@ -176,6 +188,9 @@ class Step3p5Config(DecoderConfig):
 
         draft_mlp_types = kwargs.pop("mtp_mlp_layer_types", None) or []
         require("sparse" not in draft_mlp_types, "mtp_mlp_layer_types must be dense.")
+        quantization = kwargs.get("quantization_config")
+        if isinstance(quantization, dict) and quantization.get("modules_to_not_convert"):
+            kwargs["quantization_config"] = _unfuse_spared_layers(quantization)
         _refuse_unknown_architecture(kwargs)
         super().__post_init__(**kwargs)
 

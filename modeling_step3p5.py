@@ -12,6 +12,7 @@ Axes: T tokens, D the model's width, I an expert's width, E experts, K experts c
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, initialization
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming, WeightTransform
+from transformers.core_model_loading import Concatenate, WeightConverter, WeightTransform
 from transformers.generation.candidate_generator import CandidateGenerator
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
@@ -43,6 +44,12 @@ def clamped_glu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     if not limit:
         return F.silu(gate) * up
     return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def expert_activation(gate_up: Tensor, limit: float) -> Tensor:
+    """`clamped_glu` of a gate and its values side by side, from [..., 2 * I] to [..., I]."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return clamped_glu(gate, up, limit)
 
 
 class Glu(nn.Module):
@@ -111,9 +118,8 @@ class PlainExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(self.num_experts, config.hidden_size, expert_size))
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
-        """The activation, from [..., 2 * I] to [..., I]. Transformers' backends call it by this name."""
-        gate, up = gate_up.chunk(2, dim=-1)
-        return clamped_glu(gate, up, self.limit)
+        """Transformers' backends call the activation by this name."""
+        return expert_activation(gate_up, self.limit)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For each token of [T, D], the weighted sum of its experts' outputs. The sum is taken in fp32."""
@@ -155,7 +161,8 @@ class Moe(Float32Module):
     def __init__(self, config: Step3p5Config, layer_idx: int) -> None:
         super().__init__()
         self.gate = Router(config)
-        self.experts = Experts(config, config.swiglu_limits[layer_idx])
+        self.limit = config.swiglu_limits[layer_idx]
+        self.experts = Experts(config, self.limit)
         self.router_bias: nn.Parameter | None
         if config.use_moe_router_bias:
             self.router_bias = nn.Parameter(torch.zeros(config.moe_num_experts, dtype=torch.float32))
@@ -167,6 +174,11 @@ class Moe(Float32Module):
         if param is not None:
             param.requires_grad_(False)
         super().register_parameter(name, param)
+
+    def restore_activation(self) -> None:
+        """Transformers' FP8 quantiser brings experts of its own class, which does not clamp as Step-3.5 does."""
+        if not isinstance(self.experts, Experts):
+            self.experts._apply_gate = partial(expert_activation, limit=self.limit)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens = hidden_states.flatten(0, -2)  # [T, D]
@@ -290,10 +302,13 @@ class Step3p5Model(Step3p5PreTrainedModel, DecoderStack):
             super()._init_weights(module)
 
     def _conversions(self) -> list[WeightTransform]:
-        """StepFun publishes the experts' gate and up matrices apart, and Transformers' backends take them joined."""
+        """StepFun publishes the experts' gate and up matrices apart, and Transformers' backends take them joined.
+
+        The down matrix only changes its name, but Transformers would not carry its FP8 scales through a renaming.
+        """
         gate_and_up = ["moe.gate_proj.weight", "moe.up_proj.weight"]
         return [
-            WeightRenaming(r"moe\.down_proj\.weight", "moe.experts.down_proj"),
+            WeightConverter("moe.down_proj.weight", "moe.experts.down_proj", [Concatenate(1)]),
             WeightConverter(gate_and_up, "moe.experts.gate_up_proj", [Concatenate(1)]),
         ]
 

@@ -7,6 +7,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..base_errors import InputError
 from ..base_parts import MODEL_CLASS_NAMES, find_model
+from ..base_quantized import is_fp8
 from ..utils.console import progress
 from ..utils.files import PathLike, link_or_copy, new_folder, require_new
 from .reader import Reader
@@ -31,8 +32,8 @@ def adopt(source: PathLike, out: PathLike, *, revision: str | None = None) -> Pa
     out = require_new(out)
     published = Source(source, revision)
     _require_implemented(published, source)
-    if published.fields.get("quantization_config"):
-        raise InputError(f"{source} is quantised. Adopt its full-precision checkpoint, and quantise that as it loads.")
+    if published.fields.get("quantization_config") and not is_fp8(published.config):
+        raise InputError(f"{source} is quantised. Adopt its full-precision or FP8 checkpoint.")
     reader = Reader(published)
     reader.shards(reader.stored())  # this refuses a checkpoint that lacks tensors, before its shards are fetched
 

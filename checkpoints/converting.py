@@ -22,6 +22,7 @@ from transformers import (
 
 from ..base_errors import InputError, as_input_error, summarize_error, summarize_names
 from ..base_families import language_model_class
+from ..base_quantized import refuse_unused_scales
 from ..utils.models import input_device
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,6 +44,7 @@ def load_whole(name: str, config: PreTrainedConfig, **options: Any) -> PreTraine
             raise InputError(f"{name} cannot be read here: {summarize_error(error, 200)}") from None
     if report["missing_keys"]:
         raise InputError(f"{name} lacks tensors that its config calls for: {summarize_names(report['missing_keys'])}.")
+    refuse_unused_scales(name, config, report["unexpected_keys"])
     return model
 
 

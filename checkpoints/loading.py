@@ -24,7 +24,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..base_errors import InputError, as_input_error, summarize_names
 from ..base_families import language_model_class, own_model_class
 from ..base_parts import find_model
-from ..base_quantized import prepare_quantized_experts
+from ..base_quantized import prepare_quantized_experts, refuse_unused_scales
 from ..fast.switch import fast_paths_on
 from .quantizing import bitsandbytes_config, torchao_config
 from .source import ModelLike, Source
@@ -115,6 +115,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
         raise InputError(
             f"{source.name} lacks tensors that its config calls for: {summarize_names(report['missing_keys'])}."
         )
+    refuse_unused_scales(source.name, source.config, report["unexpected_keys"])
     if not offload and any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"{source.name} does not fit in GPU memory, and offloaded weights cannot be trained.")
     if getattr(model, "is_quantized", False) and not own_model_class(source.config):  # ours do this as they load
