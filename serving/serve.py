@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..base_errors import InputError, require_positive, summarize_error
 from ..checkpoints.loading import load_model, media_processor
+from ..checkpoints.quantizing import check_quantize
 from ..checkpoints.source import Source
 from ..utils.console import note
 from ..utils.files import PathLike
@@ -63,6 +64,7 @@ def serve(
     """
     require_positive(max_requests=max_requests)
     check_access(host, api_key, no_api_key)
+    check_quantize(quantize)
     try:
         import uvicorn
 
