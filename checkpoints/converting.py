@@ -42,10 +42,15 @@ def load_whole(name: str, config: PreTrainedConfig, **options: Any) -> PreTraine
             )
         except ImportError as error:  # the message names the package that the format needs
             raise InputError(f"{name} cannot be read here: {summarize_error(error, 200)}") from None
+    check_loading_report(name, config, report)
+    return model
+
+
+def check_loading_report(name: str, config: PreTrainedConfig, report: dict[str, Any]) -> None:
+    """Refuse a model whose weights are not those of its files. `report` is what `output_loading_info` returns."""
     if report["missing_keys"]:
         raise InputError(f"{name} lacks tensors that its config calls for: {summarize_names(report['missing_keys'])}.")
     refuse_unused_scales(name, config, report["unexpected_keys"])
-    return model
 
 
 def read_gguf(path: Path) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -21,11 +21,12 @@ from transformers import (
 )
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..base_errors import InputError, as_input_error, summarize_names
+from ..base_errors import InputError, as_input_error
 from ..base_families import language_model_class, own_model_class
 from ..base_parts import find_model
-from ..base_quantized import prepare_quantized_experts, refuse_unused_scales
+from ..base_quantized import prepare_quantized_experts
 from ..fast.switch import fast_paths_on
+from .converting import check_loading_report
 from .quantizing import bitsandbytes_config, torchao_config
 from .source import ModelLike, Source
 
@@ -111,11 +112,7 @@ def load_model(source: Source, *, offload: bool = True, widen: bool = False, **o
             output_loading_info=True,
             **options,
         )
-    if report["missing_keys"]:
-        raise InputError(
-            f"{source.name} lacks tensors that its config calls for: {summarize_names(report['missing_keys'])}."
-        )
-    refuse_unused_scales(source.name, source.config, report["unexpected_keys"])
+    check_loading_report(source.name, source.config, report)
     if not offload and any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"{source.name} does not fit in GPU memory, and offloaded weights cannot be trained.")
     if getattr(model, "is_quantized", False) and not own_model_class(source.config):  # ours do this as they load

@@ -1,6 +1,7 @@
 """Small models with random weights that are large enough to show a fault."""
 
 import copy
+import json
 
 import omni
 import pytest
@@ -348,3 +349,7 @@ def gradients(model, **inputs):
     loss = model(**inputs).loss
     loss.backward()
     return {"loss": loss.detach()} | {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

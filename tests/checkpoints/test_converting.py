@@ -1,6 +1,5 @@
 """Models as people keep them: adapters, GGUF files and quantised checkpoints."""
 
-import json
 import shutil
 
 import gguf
@@ -26,10 +25,6 @@ def adapted(base, **options):
 
 def logits(model):
     return model(tiny.ids(1, 9)).logits
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_an_adapter_is_fused_and_found_again_under_its_own_name(parents, tmp_path):
@@ -76,7 +71,7 @@ def test_an_adapter_that_cannot_be_merged_whole_is_refused(parents, tmp_path):
     with pytest.raises(InputError, match=r"do not share.*\.1\."):
         Source(folder)
     for base, message in ((parents, "needs its base model"), (folder, "names itself"), ("", "names no base")):
-        edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
+        tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
         with pytest.raises(InputError, match=message):
             Source(folder)
     file.rename(folder / "adapter_model.bin")
@@ -105,7 +100,7 @@ def test_a_quantised_checkpoint_is_widened_or_refused_by_its_method(parents, tmp
     wide = Source(tmp_path / "small").widened()
     assert wide.credit == "small" and "quantization_config" not in wide.fields
     tiny.close(logits(load_model(wide)), logits(model.train()), 1e-3)
-    edit_json(tmp_path / "small" / "config.json", quantization_config={"quant_method": "awq"})
+    tiny.edit_json(tmp_path / "small" / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(InputError, match="quantised with awq"):
         Source(tmp_path / "small").widened()
 
@@ -120,7 +115,7 @@ def test_a_checkpoint_in_fp8_is_widened_with_its_scales(tmp_path):
             weights[f"{name}_scale_inv"] = torch.full([size // 4 for size in weight.shape], 0.25)
             weight.data = weights[name].float() / 4
     save_file({name: tensor.clone() for name, tensor in weights.items()}, tmp_path / "model.safetensors")
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [4, 4]})
+    tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [4, 4]})
     tiny.close(logits(load_model(Source(tmp_path).widened())), logits(model))
 
 

@@ -1,7 +1,5 @@
 """Checkpoints in block-wise FP8. Transformers keeps them so on a GPU, and widens them anywhere else."""
 
-import json
-
 import pytest
 import tiny
 import torch
@@ -27,11 +25,17 @@ def unscaled(weight, scales):
     return weight.float() * scales.repeat_interleave(BLOCK, -1).repeat_interleave(BLOCK, -2)
 
 
+def replace_weights(folder, tensors):
+    """Through a new file, since loaded tensors are mapped from the old one."""
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
 def publish(model, folder, is_fp8, spared):
     """Write `folder` in FP8, and return the model that holds the numbers for which its weights stand."""
     model.save_pretrained(folder, save_original_format=True)
     wide = load_file(folder / "model.safetensors")
-    small = {name: weight.clone() for name, weight in wide.items()}
+    small = dict(wide)
     for name in filter(is_fp8, wide):
         *stack, rows, columns = wide[name].shape
         scales = 2.0 ** torch.randint(-5, -1, (*stack, rows // BLOCK, columns // BLOCK))
@@ -39,15 +43,12 @@ def publish(model, folder, is_fp8, spared):
         small[f"{name}_scale_inv"] = scales
         wide[name] = unscaled(small[name], scales)
     assert len(small) > len(wide)
-    save_file({name: weight.clone() for name, weight in wide.items()}, folder / "wide")
-    (folder / "wide").replace(folder / "model.safetensors")
+    replace_weights(folder, wide)
     rounded = type(model).from_pretrained(folder)
 
-    save_file(small, folder / "small")
-    (folder / "small").replace(folder / "model.safetensors")
-    fields = json.loads((folder / "config.json").read_text())
+    replace_weights(folder, small)
     quantization = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK], "modules_to_not_convert": spared}
-    (folder / "config.json").write_text(json.dumps(fields | {"quantization_config": quantization}))
+    tiny.edit_json(folder / "config.json", quantization_config=quantization)
     return rounded
 
 
@@ -109,7 +110,6 @@ def test_stacked_experts_whose_scales_transformers_cannot_apply_are_refused(tmp_
 def test_a_stock_models_scale_that_finds_no_weight_is_refused(load, tmp_path):
     publish(tiny.stock(tiny.llama()), tmp_path, lambda key: "up_proj" in key, [])
     tensors = load_file(tmp_path / "model.safetensors")
-    save_file({name.replace("up_proj.weight_", "up.weight_"): x for name, x in tensors.items()}, tmp_path / "renamed")
-    (tmp_path / "renamed").replace(tmp_path / "model.safetensors")
+    replace_weights(tmp_path, {name.replace("up_proj.weight_", "up.weight_"): x for name, x in tensors.items()})
     with pytest.raises(InputError, match=r"could not use .*mlp.up.weight"):
         load(Source(tmp_path))
