@@ -13,7 +13,7 @@ Every seam has a gate, which scales what it does, and which a call may set. With
 
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -67,6 +67,7 @@ class SeamCall:
         caches: Each seam's view of the cache, if there is a cache.
         stack_inputs: The mask, the positions and any document bounds, which each donor's stack takes as the host does.
         tokens: The host's tokens, if a seam that runs needs them.
+        branch_class: What lets a donor run beside the host in a CUDA graph, if this copy of the code has it.
     """
 
     host_states: Tensor  # the host's final hidden states, once its stack has run
@@ -78,6 +79,7 @@ class SeamCall:
         caches: dict[str, Cache],
         stack_inputs: dict[str, Any],
         tokens: HostTokens | None,
+        branch_class: Any,
     ) -> None:
         self.seams = seams
         self.gates = gates
@@ -87,6 +89,8 @@ class SeamCall:
         self.donor_states: dict[str, Tensor] = {}  # each whole donor's final hidden states
         self.texts: dict[str, DonorText] = {}  # what each donor that reads text made of it
         self.hooks_reached = 0
+        self.branch_class = branch_class
+        self.open_branches: list[Any] = []
 
     def run_token_donors(self, host_embeddings: Tensor | None) -> None:
         """Run each donor that reads the host's tokens one for one. Past the end of its context, its gate is closed."""
@@ -103,7 +107,21 @@ class SeamCall:
                 self.gates[name] = gate_to(self.gates[name], positions.device) * within_context
                 positions = positions.clamp_max(context - 1)
             inputs = {**self.stack_inputs, "position_ids": positions, "cache": self.caches.get(name)}
-            self.donor_states[name] = seam.read_tokens(self.tokens, host_embeddings, **inputs)
+            with self._beside_host(seam, positions):
+                self.donor_states[name] = seam.read_tokens(self.tokens, host_embeddings, **inputs)
+
+    def _beside_host(self, seam: Seam, positions: Tensor) -> AbstractContextManager:
+        """The host does not read a donor that only votes. So in a CUDA graph, the GPU can run both at once."""
+        if seam.config.writes or self.branch_class is None or not self.branch_class.applies(positions):
+            return nullcontext()
+        branch = self.branch_class(positions.device, f"donor {len(self.open_branches)}", keep_alive=positions)
+        self.open_branches.append(branch)
+        return branch.running()
+
+    def join_donors(self) -> None:
+        """Make later work wait for the donors that run beside the host."""
+        while self.open_branches:
+            self.open_branches.pop().join()
 
     def run_text_donors(self, columns: slice | Tensor, cache: FusionCache | None) -> None:
         """Run each donor that reads text, for the votes at `columns`. Where one has no say, its gate is closed."""
@@ -256,6 +274,7 @@ class OblivionModel(nn.Module):
         self.stack = host.base_model
         self.seams = seams
         self.__dict__["host"] = host  # not registered as a child, since its head is no part of the body
+        self.branch_class = find("Branch") if config.has_votes else None
         self.is_recurrent = has_recurrent_state(FusionCache(DynamicCache(), config).cache)
 
     @can_return_tuple
@@ -317,6 +336,7 @@ class OblivionModel(nn.Module):
             seam_call=call,
             **kwargs,
         )
+        call.join_donors()
         if call.hooks_reached != sum(seam.writes for seam in self.config.seams):
             raise ValueError("the stack does not hand keyword arguments to its layers, or does not run each one once")
 
@@ -365,7 +385,7 @@ class OblivionModel(nn.Module):
         tokens = None
         if any(seam.needs_token_ids for seam in running):
             tokens = self._host_tokens(inputs, stack_inputs, cache)
-        return SeamCall(self.seams, running_gates, caches, stack_inputs, tokens)
+        return SeamCall(self.seams, running_gates, caches, stack_inputs, tokens, self.branch_class)
 
     def _resolve_gates(self, gates: Gates | None, shape: torch.Size) -> dict[str, Gate]:
         """Every seam's gate, as a number or as a tensor that broadcasts against [rows, tokens, width]."""

@@ -143,12 +143,14 @@ class Experts(PlainExperts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = (hidden_states, top_k_index, top_k_weights)
-        if self.config._experts_implementation != OWN_EXPERTS_BACKEND:
-            return super().forward(*inputs)
-        if self.kernel is not None:
+        has_own_backend = self.config._experts_implementation == OWN_EXPERTS_BACKEND
+        is_quantized = hasattr(self.down_proj, "qdata")  # by torchao. Of Transformers' backends, that needs `eager`
+        if self.kernel is not None and (has_own_backend or is_quantized):
             output = self.kernel(self, *inputs)
             if output is not None:
                 return output
+        if not has_own_backend:
+            return super().forward(*inputs)
         default_backend = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"  # older versions have no "auto"
         return ALL_EXPERTS_FUNCTIONS[default_backend](self, *inputs)
 

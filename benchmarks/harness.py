@@ -50,11 +50,12 @@ def stock_paths(work):
     return plainly
 
 
-def token_ms(model, ids, short, long):
+def token_ms(model, ids, short, long, **options):
     """The time for a token in `generate`, from token `short` to `long`, and the seconds from token 1 to `short`."""
     arrivals = []
     streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
-    model.generate(ids, max_new_tokens=long + 2, eos_token_id=None, do_sample=False, streamer=streamer)
+    options = {"do_sample": False, "eos_token_id": None, **options}
+    model.generate(ids, max_new_tokens=long + 2, streamer=streamer, **options)
     return round((arrivals[long] - arrivals[short]) / (long - short) * 1000, 3), round(arrivals[short] - arrivals[1], 3)
 
 

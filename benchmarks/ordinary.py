@@ -8,7 +8,6 @@ import json
 import sys
 import sysconfig
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,11 +23,11 @@ from transformers.generation.candidate_generator import AssistedCandidateGenerat
 import oblivion
 from oblivion.fast import graphs
 from oblivion.modeling_step3p5 import Drafter
-from oblivion.training.trainer import StepCallback
 
 CUT = {"first_layer": 8, "last_layer": 27, "after_layer": 24, "bypass": True}
 VOTE = {"head": {"tied": True}}
 NEW = 128
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
 @torch.no_grad()
@@ -47,9 +46,8 @@ def prompt(count=1024):
     return torch.randint(100_000, (1, count), device="cuda")
 
 
-def best_ms(model, **options):
-    caller = SimpleNamespace(generate=partial(model.generate, **options))
-    return min(token_ms(caller, prompt(), 4, 68)[0] for _ in range(2))
+def best_ms(model, ids=None, **options):
+    return min(token_ms(model, prompt() if ids is None else ids, 4, 68, **options)[0] for _ in range(2))
 
 
 def decode():
@@ -64,6 +62,27 @@ def decode():
             for n in (200, 300)
         ]
         report(f"decode, {name}", **figures, host_ms=host, donor_ms=donor, first_and_second_call_s=calls)
+
+
+def many_rows():
+    """The stock model is the vote with its fast paths off. It is eager, since a vote does not compile whole."""
+    model = build(shapes.qwen3(), VOTE)
+    for rows in (1, 16, 64):
+        ids = torch.randint(100_000, (rows, 512), device="cuda")
+        times = {name: best_ms(model, ids, **options) for name, options in {"greedy": {}, "sampled": SAMPLING}.items()}
+        report(f"the vote, a step of {rows} rows", **times, stock=stock_paths(token_ms)(model, ids, 2, 8)[0])
+
+
+def eight_bits():
+    host_ms = best_ms(build(shapes.qwen3()))
+    with tempfile.TemporaryDirectory() as folder:
+        build(shapes.qwen3(), VOTE).save_pretrained(folder)
+        options = {"quantization_config": oblivion.quantization_config(folder), "device_map": "cuda"}
+        model = oblivion.OblivionForCausalLM.from_pretrained(folder, **options)
+    ms = best_ms(model)
+    times = {f"{rows} rows": best_ms(model, torch.randint(100_000, (rows, 512), device="cuda")) for rows in (16, 64)}
+    times["torchao alone"] = stock_paths(token_ms)(model, prompt(), 2, 8)[0]
+    report("the vote in 8 bits", ms=ms, host_in_bf16_ms=host_ms, over_the_host=round(ms / host_ms, 2), **times)
 
 
 def stock():
@@ -141,36 +160,6 @@ def draft_layers():
             report(f"draft layers, 80% right, {new} tokens", plain=run(new), graphs=run(new, use_mtp=True))
 
 
-def training():
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(100_000)} | {"a": 100_000}, "a"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    with tempfile.TemporaryDirectory() as folder:
-        model = build(shapes.qwen3(), CUT | {"calibrated": True})
-        for part in (model, TokenizersBackend(tokenizer_object=words)):
-            part.save_pretrained(fused := Path(folder, "fused"))
-        del model, part
-        rows = [{"text": " ".join(map(str, x.tolist()))} for x in torch.randint(100_000, (4200, 512))]
-        for tokens in (100_000, 1_000_000, 2_100_000):
-            release()
-            ends = []
-
-            def note_time(callback, arguments, *more, ends=ends, **rest):
-                ends.append((time.perf_counter(), arguments.per_device_train_batch_size))
-                if len(ends) == 25:
-                    raise KeyboardInterrupt
-
-            try:
-                with mock.patch.object(StepCallback, "on_step_end", note_time):
-                    oblivion.train(fused, rows, Path(folder, str(tokens)), tokens=tokens, anchor=False)
-            except KeyboardInterrupt:
-                (first, size), (last, _) = ends[4], ends[-1]
-                report(
-                    f"train, a run of {tokens:,} tokens",
-                    rows=size,
-                    tokens_a_second=round(20 * 512 * size / (last - first)),
-                )
-
-
 def batches():
     """Whether a larger batch costs loss. Two small models learn Python's library from nothing, by its bytes."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
@@ -201,10 +190,11 @@ def batches():
             report("train on 1,000,000 bytes", steps=last["step"], before=first["eval_loss"], after=last["eval_loss"])
 
 
-PARTS = {part.__name__: part for part in (decode, stock, lookup, assistant, draft_layers, training, batches)}
+PARTS = (decode, many_rows, eight_bits, stock, lookup, assistant, draft_layers, batches)
 
 if __name__ == "__main__":
     report("card", **card())
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    parts = {part.__name__: part for part in PARTS}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
         release()

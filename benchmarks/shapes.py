@@ -1,6 +1,6 @@
 """Configs at the published sizes."""
 
-from transformers import LlamaConfig, Qwen3Config
+from transformers import AutoConfig, LlamaConfig, Qwen3Config
 
 from oblivion import Rnj1Config, Step3p5Config
 
@@ -45,3 +45,32 @@ def llama3_3b():
     return LlamaConfig(
         **sizes, vocab_size=128_256, num_key_value_heads=8, tie_word_embeddings=True, max_position_embeddings=131_072
     )
+
+
+# What each family needs, beside the sizes that all share.
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "smollm3": {},
+    "granite": {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "logits_scaling": 8.0},
+    "granitemoehybrid": {
+        "layer_types": ["full_attention"] * 24,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 9728,
+        "position_embedding_type": "rope",
+        "residual_multiplier": 0.22,
+    },
+    "phi3": {},
+    "olmo2": {},
+    "gemma3_text": {"head_dim": 128},
+    "qwen3_moe": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True},
+}
+
+
+def family(name):
+    """Not a published size, but the same one for all families."""
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 24, "vocab_size": 100_352}
+    heads = {"num_attention_heads": 20, "num_key_value_heads": 4}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": True}
+    return AutoConfig.for_model(name, **sizes, **heads, **tokens, **FAMILIES[name])

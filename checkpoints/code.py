@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from ..base_families import is_own_config, own_model_class
 from ..base_parts import MODEL_CLASS_NAMES, OPTIONAL_PARTS
-from ..fast.switch import FAMILIES, MIN_LAYER_NORM_WIDTH
+from ..fast.switch import MIN_LAYER_NORM_WIDTH
 from ..utils.files import write_text
 from ..utils.models import host_of, modalities, seams_of
 from .source import Source
@@ -146,8 +146,10 @@ def _optional_parts(config: PreTrainedConfig) -> list[str]:
     # GPT-2 has nothing to replace but its layer norms, which gain from a kernel only if they are wide.
     if config.model_type != "gpt2" or config.n_embd >= MIN_LAYER_NORM_WIDTH:
         parts.append("REPLACEMENTS")
-    if config.model_type in FAMILIES:
+    if config.model_type != "gpt2":
         parts += ["prefer_backend", "FastAttention", "FastLayer"]
+    if getattr(config, "num_experts_per_tok", None):
+        parts += ["FastExperts", "FastMoE"]
     if hasattr(config, "linear_conv_kernel_dim"):
         parts.append("FastDeltaNet")
     return parts

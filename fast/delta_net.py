@@ -21,7 +21,8 @@ from .kernel_delta_step import delta_step
 from .kernel_launch import MIN_DOT_SIZE, is_power_of_two
 from .kernel_rows import glu, rms_norm
 from .linears import apply_linears, can_bypass, kernels_take
-from .replacement import Probe, Replacement, random_hidden_states
+from .proof import Probe, random_hidden_states
+from .replacement import Replacement
 from .switch import retry_without_kernels
 
 MAX_HEAD_SIZE = 128

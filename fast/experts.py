@@ -15,9 +15,8 @@ from .switch import retry_without_kernels, triton_applies
 
 with suppress(ImportError):  # without Triton, `triton_applies` is never true
     from .kernel_experts import sorted_experts
-    from .kernel_routing import MAX_FEW_TOKENS, choose_experts, few_token_experts, few_token_logits
-
-WIDTH_MULTIPLE = 8  # the kernels need each row of a matrix to start at a multiple of 16 bytes
+    from .kernel_routing import MAX_FEW_TOKENS, WIDTH_MULTIPLE, choose_experts, few_token_experts, few_token_logits
+    from .moe import run_on_few_tokens, takes_int8
 
 
 class _Float32Linear(torch.autograd.Function):
@@ -71,6 +70,11 @@ def fast_experts(experts: Experts, hidden_states: Tensor, top_k_index: Tensor, t
     if not widths_fit or getattr(experts, "_is_expert_parallel", False):
         return None
 
+    if hasattr(experts.down_proj, "qdata"):  # one of torchao's tensors
+        if not takes_int8(experts, inputs):
+            return None
+        output = run_on_few_tokens(experts, inputs, top_k_index, top_k_weights, float(experts.limit))
+        return output.to(hidden_states.dtype)
     kernel = few_token_experts if _is_decoding(inputs) else sorted_experts
     gate_up = experts.gate_up_proj.to(dtype)
     down = experts.down_proj.to(dtype)

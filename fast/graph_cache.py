@@ -14,6 +14,7 @@ from transformers import Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 GRAPH_TOKENS = 1024  # slots are allocated in multiples of this
+MANY_ROWS = 16  # for so many, in multiples of a quarter of that. Such slots are too large to keep for a later call
 ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
@@ -41,7 +42,9 @@ class Slots:
         past = int(cache.get_seq_length())
         holds_every_token = all(layer.keys.shape[2] == past for layer in layers.values())
         self.origin = 0 if holds_every_token else past
-        self.capacity = math.ceil((past - self.origin + new_tokens) / GRAPH_TOKENS) * GRAPH_TOKENS
+        has_many_rows = any(len(layer.keys) >= MANY_ROWS for layer in layers.values())
+        multiple = GRAPH_TOKENS // 4 if has_many_rows else GRAPH_TOKENS
+        self.capacity = math.ceil((past - self.origin + new_tokens) / multiple) * multiple
         layer_shapes = [(index, layer.keys.shape[:2], layer.keys.dtype) for index, layer in layers.items()]
         self.layout = self.origin, self.capacity, layer_shapes
         self.layers: dict[int, GraphCacheLayer] = {}
@@ -64,7 +67,8 @@ class Slots:
         self.filled_on_device.fill_(self.filled)
         self.mask.fill_(True)  # empty slots lie in the future, so the causal rule hides them
         self.mask[:, :past] = past_mask
-        torch._foreach_zero_([tensor for layer in self.layers.values() for tensor in (layer.keys, layer.values)])
+        if self.layers:  # a purely recurrent model has none
+            torch._foreach_zero_([tensor for layer in self.layers.values() for tensor in (layer.keys, layer.values)])
         for index, layer in self.layers.items():
             layer.move_in(cache.layers[index])
             cache.layers[index] = layer

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .switch import SDPA_BACKEND
+from .branches import new_stream
+from .switch import SDPA_BACKEND, is_plain_int8
 
 Output = TypeVar("Output")
 Inputs = dict[str, Any]  # the keyword arguments of a model's `forward`
@@ -27,12 +28,14 @@ OUR_PACKAGE = __name__.rpartition(".")[0].removesuffix(".fast")
 _capture_lock = threading.Lock()
 
 
-def capture(step: Callable[[], Output], device: torch.device, pool: MemoryPool = None) -> Callable[[], Output]:
+def capture(step: Callable[[], Output], device: torch.device, owner: "StepGraphs") -> Callable[[], Output]:
     """A function that replays what `step` does, and returns the same tensors each time."""
     graph = torch.cuda.CUDAGraph()
+    if owner.stream is None:
+        owner.stream = new_stream(device)
     # Not `torch.cuda.graph`, which empties the allocator's cache and leaves its stream current after a failure.
-    with _capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+    with _capture_lock, torch.cuda.device(device), torch.cuda.stream(owner.stream):
+        graph.capture_begin(owner.pool, capture_error_mode="thread_local")
         try:
             output = step()
         finally:
@@ -56,15 +59,19 @@ class StepGraphs(Generic[Output]):
 
     def __init__(self, pool: MemoryPool = None) -> None:
         self.pool = pool
+        self.stream: torch.cuda.Stream | None = None  # on which all are captured. cuBLAS takes memory for each stream
         self.has_failed = False  # whether a capture failed, in which case the owner does not keep these for reuse
         self._steps: dict[str, _Step[Output]] = {}
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def run(self, forward: Callable[[Inputs], Output], inputs: Inputs) -> Output:
-        """`forward(inputs)`. New shapes run eagerly once, which warms up whatever is lazy, and then as a graph."""
-        signature = repr([(name, _signature_of(value)) for name, value in inputs.items()])
+    def run(self, forward: Callable[[Inputs], Output], inputs: Inputs, label: str = "") -> Output:
+        """`forward(inputs)`. New shapes run eagerly once, which warms up whatever is lazy, and then as a graph.
+
+        An owner with several functions gives each its own `label`.
+        """
+        signature = label + repr([(name, _signature_of(value)) for name, value in inputs.items()])
         step = self._steps.get(signature)
         if step is None:
             copies = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
@@ -80,9 +87,9 @@ class StepGraphs(Generic[Output]):
 
     def _try_to_capture(self, step: Callable[[], Output], device: torch.device) -> Callable[[], Output]:
         try:
-            return capture(step, device, self.pool)
+            return capture(step, device, self)
         except RuntimeError as error:
-            warnings.warn(f"This model decodes without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=3)
+            warnings.warn(f"This model runs without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=3)
             self.has_failed = True
             return step
 
@@ -98,16 +105,31 @@ def _signature_of(value: object) -> object:
 
 def can_capture(model: PreTrainedModel) -> bool:
     """Whether a step of this model is the same each time, and runs no Python that the user counts on."""
-    if model.training or model.is_distributed_loading_by_transformers or getattr(model, "is_quantized", False):
+    if model.training or model.is_distributed_loading_by_transformers:
+        return False
+    if getattr(model, "is_quantized", False) and not _is_in_plain_int8(model):
         return False
     if not is_on_one_gpu(model):
         return False
     if getattr(model.config, "reads_text", False):  # a donor in this fusion tokenises the text anew at each step
         return False
-    backends = {module.config._attn_implementation for module in model.modules() if isinstance(module, PreTrainedModel)}
-    if not backends <= {"eager", "sdpa", SDPA_BACKEND}:
+    if not all(_attends_by_mask(module) for module in model.modules() if isinstance(module, PreTrainedModel)):
         return False
     return not any(_has_foreign_hooks(module) for module in model.modules())
+
+
+def _attends_by_mask(model: PreTrainedModel) -> bool:
+    """Whether the mask alone says which keys a token sees. Old families, such as GPT-Neo, count the keys too."""
+    if model.config._attn_implementation not in ("eager", "sdpa", SDPA_BACKEND):
+        return False
+    is_stock = type(model).__module__.startswith("transformers.")
+    return not is_stock or model._can_compile_fullgraph or model._can_set_attn_implementation()
+
+
+def _is_in_plain_int8(model: nn.Module) -> bool:
+    """Other quantisers may wait for the GPU within a step."""
+    packed = [weight for weight in model.parameters() if type(weight) is not nn.Parameter]
+    return bool(packed) and all(map(is_plain_int8, packed))
 
 
 def is_on_one_gpu(model: nn.Module) -> bool:

@@ -76,7 +76,7 @@ def _fingerprint(model: PreTrainedModel, cache: Cache) -> Fingerprint | None:
     tensors = [tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values())]
     return Fingerprint(
         module_ids=[id(module) for module in modules],
-        tensor_addresses=[tensor.data_ptr() for tensor in tensors if tensor is not None],
+        tensor_addresses=[getattr(tensor, "qdata", tensor).data_ptr() for tensor in tensors if tensor is not None],
         config=model.config.to_dict(),
         uses_autocast=torch.is_autocast_enabled("cuda"),
     )

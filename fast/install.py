@@ -27,7 +27,12 @@ from .switch import (
 )
 
 # The replacement to try for a module that has a child of this name.
-REPLACEMENT_BY_CHILD = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
+REPLACEMENT_BY_CHILD = {
+    "in_proj_qkv": "FastDeltaNet",
+    "o_proj": "FastAttention",
+    "self_attn": "FastLayer",
+    "experts": "FastMoE",
+}
 # `fast_paths` explains why a module whose class name ends like this has no replacement.
 EXPLAINED_KINDS = ("Attention", "MLP", "RMSNorm", "Experts")
 
@@ -62,7 +67,7 @@ def install_fast_paths(model: PreTrainedModel) -> None:
         for attribute, part_name in _fast_parts(module).items():
             setattr(module, attribute, find(part_name))
         if isinstance(module, PreTrainedModel) and prefer_backend is not None and not user_chose_attention:
-            prefer_backend(module.config)
+            prefer_backend(module)
     if machine_runs_triton():
         replace_modules(model)
 
@@ -113,6 +118,8 @@ def _replacement_or_reason(module: nn.Module, must_keep_name: bool) -> nn.Module
 
 def _specific_candidates(module: nn.Module) -> list[ReplacementClass]:
     names = [name for child, name in REPLACEMENT_BY_CHILD.items() if hasattr(module, child)]
+    if hasattr(module, "_is_expert_parallel") and not _fast_parts(module):  # Transformers sets it on all experts
+        names.append("FastExperts")
     return [candidate for candidate in map(find, names) if candidate is not None]
 
 

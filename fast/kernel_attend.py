@@ -7,14 +7,15 @@ log-sum-exp, and `_join_kernel` averages the splits. Split 0 holds just the new 
 The cache has a fixed number of slots, one for each token. A group is the query heads that share one key head.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .graph_cache import GraphCacheLayer
-from .kernel_decode import Norm
 from .kernel_launch import MIN_DOT_SIZE, ceil_div, early_launch_options, launch, tl, triton, wait_for_inputs
+from .kernel_rows import Norm
 from .switch import AMPERE, gpu_generation
 
 TARGET_PROGRAMS = 384  # the keys are split until there are about this many programs
@@ -40,25 +41,32 @@ class HeadNorms(NamedTuple):
 
 
 @triton.jit
+def _head_columns(HEAD_SIZE: tl.constexpr):
+    """The columns of a head, padded to a power of two. Loads give 0 for the padding, and stores leave it out."""
+    return tl.arange(0, triton.next_power_of_2(HEAD_SIZE))
+
+
+@triton.jit
 def _load_with_partners(head_starts, is_head, HEAD_SIZE: tl.constexpr, ROTATED: tl.constexpr):
     """Load heads from a column of pointers, twice: as they are, and with each column's partner in its place.
 
     Rotary positions turn the first ROTATED columns in pairs: each column of their first half with one of their second.
     """
     HALF: tl.constexpr = ROTATED // 2
-    columns = tl.arange(0, HEAD_SIZE)
+    columns = _head_columns(HEAD_SIZE)
     partner_columns = tl.where(columns < HALF, columns + HALF, tl.maximum(columns - HALF, 0))
     if ROTATED % 16 == 0:  # tell the compiler that it can load 8 values at once
         partner_columns = tl.max_contiguous(tl.multiple_of(partner_columns, 8), 8)
-    values = tl.load(head_starts + columns, is_head, 0).to(tl.float32)
-    partners = tl.load(head_starts + partner_columns, is_head, 0).to(tl.float32)
+    in_bounds = is_head & (columns < HEAD_SIZE)
+    values = tl.load(head_starts + columns, in_bounds, 0).to(tl.float32)
+    partners = tl.load(head_starts + partner_columns, in_bounds, 0).to(tl.float32)
     return values, partners
 
 
 @triton.jit
 def _load_factors(norm_weight, weight_offset, cos, sin, is_head, HEAD_SIZE: tl.constexpr, ROTATED: tl.constexpr):
     """What multiplies a value and its partner, to apply a norm's weight and then the rotation."""
-    columns = tl.arange(0, HEAD_SIZE) + tl.zeros(is_head.shape, tl.int32)
+    columns = _head_columns(HEAD_SIZE) + tl.zeros(is_head.shape, tl.int32)
     value_factors = 1.0
     partner_factors = 1.0
     if norm_weight is not None:
@@ -76,13 +84,13 @@ def _load_factors(norm_weight, weight_offset, cos, sin, is_head, HEAD_SIZE: tl.c
 
 
 @triton.jit
-def _norm_and_rotate(loaded, factors, eps):
+def _norm_and_rotate(loaded, factors, eps, HEAD_SIZE: tl.constexpr):
     """Combine what the two functions above loaded. They are apart because loads after a sum would each wait in turn."""
     values, partners = loaded
     value_factors, partner_factors = factors
     heads = values * value_factors + partners * partner_factors
     if eps is not None:
-        heads *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / values.shape[1] + eps)
+        heads *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / HEAD_SIZE + eps)
     return heads
 
 
@@ -92,9 +100,11 @@ def _load_cached(
 ):
     """The keys and values of those of `slots` that lie before `end`, each [slots, HEAD_SIZE]."""
     stored_at = slots if page_slots is None else tl.load(page_slots + slots, slots < end, 0)
-    offsets = stored_at[:, None] * SLOT_STRIDE + tl.arange(0, HEAD_SIZE)
-    keys = tl.load(cached_keys + offsets, slots[:, None] < end, 0.0)
-    values = tl.load(cached_values + offsets, slots[:, None] < end, 0.0)
+    columns = _head_columns(HEAD_SIZE)
+    offsets = stored_at[:, None] * SLOT_STRIDE + columns
+    in_bounds = (slots[:, None] < end) & (columns < HEAD_SIZE)
+    keys = tl.load(cached_keys + offsets, in_bounds, 0.0)
+    values = tl.load(cached_values + offsets, in_bounds, 0.0)
     return keys, values
 
 
@@ -130,7 +140,8 @@ def _attend_kernel(
     key_heads = tl.num_programs(1)
     token = tl.program_id(2)  # among the new tokens of all rows
     group = (token * key_heads + key_head).to(tl.int64)
-    columns = tl.arange(0, HEAD_SIZE)
+    columns = _head_columns(HEAD_SIZE)
+    in_head = columns[None, :] < HEAD_SIZE
     if EARLY:  # the products after this kernel then load their weights while it loads its keys
         tl.extra.cuda.gdc_launch_dependents()
     if TOKENS > 1:  # the launch before this one stores the new tokens, which this one reads
@@ -177,12 +188,13 @@ def _attend_kernel(
         value_factors = _load_factors(value_weight, value_offset, cos, sin, is_one_head, HEAD_SIZE, 0)
         sees_itself = tl.load(mask + own_slot) != 0
 
-        key = _norm_and_rotate(raw_key, key_factors, key_eps)
-        value = _norm_and_rotate(raw_value, value_factors, value_eps)
-        score = tl.sum(_norm_and_rotate(raw_queries, query_factors, query_eps) * key, 1, keep_dims=True) * scale
-        tl.store(cached_keys + cache_offsets, key)
-        tl.store(cached_values + cache_offsets, value)
-        tl.store(split_results + member_heads * splits * HEAD_SIZE + columns, value, is_member)
+        key = _norm_and_rotate(raw_key, key_factors, key_eps, HEAD_SIZE)
+        value = _norm_and_rotate(raw_value, value_factors, value_eps, HEAD_SIZE)
+        member_queries = _norm_and_rotate(raw_queries, query_factors, query_eps, HEAD_SIZE)
+        score = tl.sum(member_queries * key, 1, keep_dims=True) * scale
+        tl.store(cached_keys + cache_offsets, key, in_head)
+        tl.store(cached_values + cache_offsets, value, in_head)
+        tl.store(split_results + member_heads * splits * HEAD_SIZE + columns, value, is_member & in_head)
         tl.store(split_lse + member_heads * splits, tl.where(sees_itself, score, -1e30), is_member)
         return
 
@@ -202,11 +214,11 @@ def _attend_kernel(
     is_visible = tl.load(mask + slots, slots < end, 0)
     loaded = _load_with_partners(new_queries + heads * QUERY_STRIDE, is_head, HEAD_SIZE, ROTATED)
     factors = _load_factors(query_weight, query_offset, cos, sin, is_head, HEAD_SIZE, ROTATED)
-    queries = _norm_and_rotate(loaded, factors, query_eps)
+    queries = _norm_and_rotate(loaded, factors, query_eps, HEAD_SIZE)
 
     max_score = tl.full([DOT_GROUP], -1e30, tl.float32)
     weight_sum = tl.zeros([DOT_GROUP], tl.float32)
-    weighted_values = tl.zeros([DOT_GROUP, HEAD_SIZE], tl.float32)
+    weighted_values = tl.zeros(queries.shape, tl.float32)
     if LOOPS:
         for tile_start in range(start, end, BLOCK_SLOTS):
             tile = tile_start + tl.arange(0, BLOCK_SLOTS)
@@ -220,7 +232,8 @@ def _attend_kernel(
             queries, keys, values, is_visible, scale, max_score, weight_sum, weighted_values
         )
     weight_sum = tl.maximum(weight_sum, 1e-30)  # the mask may hide the whole split
-    tl.store(split_results + result_rows * HEAD_SIZE + columns, weighted_values / weight_sum[:, None], is_head)
+    results = weighted_values / weight_sum[:, None]
+    tl.store(split_results + result_rows * HEAD_SIZE + columns, results, is_head & in_head)
     tl.store(split_lse + result_rows, (max_score + tl.log(weight_sum))[:, None], is_head)
 
 
@@ -295,7 +308,7 @@ def attend_step(
     group_size = query_heads // key_heads
     block_group = triton.next_power_of_2(group_size)
     all_tokens = rows * tokens
-    plan = _plan_splits(layer, all_tokens * key_heads, head_size)
+    plan = _plan_splits(layer, all_tokens * key_heads, triton.next_power_of_2(head_size))
 
     # The kernels see the tokens of all rows along one axis.
     query, key, value = (states.flatten(0, 1) for states in (heads.query, heads.key, heads.value))
@@ -332,7 +345,7 @@ def _join_splits(split_results: Tensor, split_lse: Tensor, gate: Tensor | None, 
     all_heads, splits, head_size = split_results.shape
     # Only four block sizes are used, so that few versions are compiled. With many splits a head takes several programs.
     block_splits = min(size for size in (4, 16, 64, MAX_SPLITS) if size >= splits)
-    block_columns = head_size if block_splits <= 16 else 16
+    block_columns = 16 if block_splits > 16 else math.gcd(head_size, triton.next_power_of_2(head_size))
     gate_head_stride = gate_column_stride = 0
     if gate is not None:
         gate = gate.flatten(0, 1)

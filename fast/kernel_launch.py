@@ -131,6 +131,22 @@ def wait_for_inputs(EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_wait()
 
 
+@triton.jit
+def weight_columns(start, BLOCK_COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A block of columns, of which a thread takes 8 even in int8. It then needs no other thread's inputs."""
+    return start + tl.max_contiguous(tl.arange(0, BLOCK_COLUMNS), 8)
+
+
+@triton.jit
+def widen(weights):  # type: ignore[no-untyped-def]
+    """Weights in half precision or in int8, as fp32."""
+    if weights.dtype == tl.int8:
+        # The GPU converts integers more slowly than it reads them. But the last bit of 1.5 * 2**23 is worth exactly 1,
+        # so adding an integer to its bits adds it to its value.
+        weights = (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    return weights.to(tl.float32)
+
+
 def as_custom_op(function: Callable[Params, Result]) -> Callable[Params, Result]:
     """Decorate a function that allocates its results and calls `launch`, so that `torch.compile` sees one operator."""
     # Each loaded checkpoint has its own copy of this code, so each copy needs a namespace of its own.

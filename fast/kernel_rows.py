@@ -2,7 +2,7 @@
 """Norms and activations in Triton, each as one pass over memory. They compute in fp32, and round once at the end."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,28 @@ from .kernel_launch import ceil_div, early_launch_options, launch, tl, triton, t
 BLOCK = 2048  # how many values one program takes
 
 
+class Norm(NamedTuple):
+    """An RMS norm for a kernel to apply, times `weight_offset + weight` if there is a weight. Without `eps`, none."""
+
+    weight: Tensor | None = None
+    eps: float | None = None
+    weight_offset: float = 0.0
+
+
+class Residual(NamedTuple):
+    """Makes a kernel give `stream + multiplier * result` in place of its result. The stream must be contiguous."""
+
+    stream: Tensor | None = None
+    multiplier: float = 1.0
+
+
+NO_NORM = Norm()
+NO_RESIDUAL = Residual()
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _norm_kernel(
-    inputs, weight, bias, output_grad, results, inverse_rms, row_count, eps,
+    inputs, weight, bias, residual, multiplier, output_grad, results, inverse_rms, row_count, eps,
     WIDTH: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -28,6 +47,7 @@ def _norm_kernel(
     offsets = rows * WIDTH + columns
     in_bounds = (rows < row_count) & (columns < WIDTH)
     values = tl.load(inputs + offsets, in_bounds, 0).to(tl.float32)
+    addend = 0.0 if residual is None else tl.load(residual + offsets, in_bounds, 0).to(tl.float32)
     if bias is not None:
         mean = tl.sum(values, 1, keep_dims=True) / WIDTH
         values = tl.where(in_bounds, values - mean, 0)
@@ -37,7 +57,7 @@ def _norm_kernel(
     normed = values * scale
 
     if output_grad is None:
-        tl.store(results + offsets, normed * gain + shift, in_bounds)
+        tl.store(results + offsets, (normed * gain + shift) * multiplier + addend, in_bounds)
     else:
         normed_grad = tl.load(output_grad + offsets, in_bounds, 0).to(tl.float32) * gain
         along_normed = normed * tl.sum(normed_grad * normed, 1, keep_dims=True) / WIDTH
@@ -51,6 +71,7 @@ def _launch_norm(
     eps: float,
     weight_offset: float,
     bias: Tensor | None = None,
+    residual: Residual = NO_RESIDUAL,
     output_grad: Tensor | None = None,
     inverse_rms: Tensor | None = None,
 ) -> Tensor:
@@ -61,7 +82,7 @@ def _launch_norm(
     results = torch.empty_like(inputs)
     launch(
         _norm_kernel, (ceil_div(row_count, block_rows),),
-        inputs, weight, bias, output_grad, results, inverse_rms, row_count, eps,
+        inputs, weight, bias, *residual, output_grad, results, inverse_rms, row_count, eps,
         WIDTH=width, WEIGHT_OFFSET=weight_offset, BLOCK_ROWS=block_rows, BLOCK_COLUMNS=block_columns,
         num_warps=4 if block_columns <= BLOCK else 8, **early_launch_options(inputs),
     )  # fmt: skip
@@ -94,6 +115,12 @@ class _RMSNorm(torch.autograd.Function):
 def rms_norm(inputs: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     """RMS norm over the last axis, times `weight_offset + weight` if there is a weight."""
     return _RMSNorm.apply(inputs.contiguous(), weight, eps, weight_offset)
+
+
+def add_normed(inputs: Tensor, norm: Norm, residual: Residual) -> Tensor:
+    """The RMS norm of `inputs`, added to a residual stream. It has no backward pass."""
+    assert norm.eps is not None
+    return _launch_norm(inputs.contiguous(), norm.weight, norm.eps, norm.weight_offset, residual=residual)
 
 
 def layer_norm(inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -137,13 +164,17 @@ def activate(values, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _glu_kernel(
-    gates, ups, output_grads, results, up_grads, count, limit, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
+    gates, ups, output_grads, results, up_grads, count, limit,
+    WIDTH: tl.constexpr, INPUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """A program takes BLOCK values. Given `output_grads` it runs backwards, and `results` are the gates' gradients."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     in_bounds = offsets < count
-    gate, slope = activate(tl.load(gates + offsets, in_bounds).to(tl.float32), ACTIVATION)
-    up = tl.load(ups + offsets, in_bounds).to(tl.float32)
+    input_offsets = offsets
+    if INPUT_STRIDE != WIDTH:  # the gates and the ups are the two halves of one projection
+        input_offsets = offsets // WIDTH * INPUT_STRIDE + offsets % WIDTH
+    gate, slope = activate(tl.load(gates + input_offsets, in_bounds).to(tl.float32), ACTIVATION)
+    up = tl.load(ups + input_offsets, in_bounds).to(tl.float32)
     # The clamps are written with `where`, so that a NaN stays one.
     clamped_gate = tl.where(gate > limit, limit, gate)
     clamped_up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
@@ -167,7 +198,7 @@ def _launch_glu(
     count = gate.numel()
     launch(
         _glu_kernel, (ceil_div(count, BLOCK),), gate, up, output_grad, results, up_grad, count, limit or math.inf,
-        ACTIVATION=activation, BLOCK=BLOCK,
+        WIDTH=gate.shape[1], INPUT_STRIDE=gate.stride(0), ACTIVATION=activation, BLOCK=BLOCK,
     )  # fmt: skip
 
 
@@ -177,7 +208,7 @@ class _Glu(torch.autograd.Function):
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
         ctx.limit = limit
-        output = torch.empty_like(gate)
+        output = gate.new_empty(gate.shape)
         _launch_glu(gate, up, activation, limit, results=output)
         return output
 
@@ -197,4 +228,9 @@ def glu(gate: Tensor, up: Tensor, activation: str, limit: float = 0.0) -> Tensor
 
     A `limit` other than 0 clamps as Step-3.5 does: the activated gate from above, and `up` from both sides.
     """
-    return _Glu.apply(gate.contiguous(), up.contiguous(), activation, float(limit))
+    gate_rows = gate.reshape(-1, gate.shape[-1])
+    up_rows = up.reshape(gate_rows.shape)
+    if gate_rows.stride() != up_rows.stride() or gate_rows.stride(1) != 1:
+        gate_rows = gate_rows.contiguous()
+        up_rows = up_rows.contiguous()
+    return _Glu.apply(gate_rows, up_rows, activation, float(limit)).view(gate.shape)

@@ -1,19 +1,18 @@
 """How the fast modules run their linear layers, and the checks that they make before they call a kernel.
 
 A kernel reads a layer's weight without calling the layer. That is right only if the call would do nothing else, so
-anything with hooks, adapters, shards or quantised weights is called as usual.
+anything with hooks, adapters or shards is called as usual. So are quantised weights, except for torchao's int8.
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from .kernel_decode import ROW_MULTIPLE, project
-from .switch import retry_without_kernels, triton_applies
-
-MAX_LINEARS = 4  # on one input: attention has query, key, value and a gate
+from .branches import Branch, is_capturing
+from .kernel_decode import ROW_MULTIPLE, Matrix, project
+from .kernel_int8 import MAX_TOKENS, int8_linear
+from .switch import is_plain_int8, retry_without_kernels, triton_applies
 
 
 def kernels_take(value: object) -> bool:
@@ -30,51 +29,68 @@ def can_bypass(module: nn.Module, inputs: Tensor) -> bool:
     """Whether a kernel may use the module's weights in place of a call: it has no hooks, shards or offloaded parts."""
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return False
-    return all(
-        type(weight) is nn.Parameter and weight.device == inputs.device and weight.is_contiguous()
-        for weight in module.parameters(recurse=False)
-    )
+    return all(can_read(weight, inputs.device) for weight in module.parameters(recurse=False))
 
 
-def can_project(inputs: Tensor, *linears: nn.Module) -> bool:
-    """Whether `inputs` is a single token, without gradients, that the `project` kernel can take through `linears`."""
-    is_one_token = inputs.numel() == inputs.shape[-1]
-    if not is_one_token or torch.is_grad_enabled() or not kernels_take(inputs):
+def can_read(weight: Tensor, device: torch.device) -> bool:
+    """Whether a kernel on `device` can read this weight."""
+    if type(weight) is nn.Parameter:
+        return weight.device == device and weight.is_contiguous()
+    return is_plain_int8(weight) and weight.device == device
+
+
+def as_matrix(weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    """A weight that `can_read` has passed, as a kernel reads it."""
+    if type(weight) is nn.Parameter:
+        return Matrix(weight, None, bias)
+    return Matrix(weight.qdata, weight.scale.squeeze(-1), bias)  # type: ignore[attr-defined]
+
+
+def matrix_of(linear: nn.Linear) -> Matrix:
+    """The same for a whole linear layer."""
+    return as_matrix(linear.weight, linear.bias)
+
+
+def is_one_token(inputs: Tensor) -> bool:
+    """Whether `inputs` is a single token, without gradients, that our kernels take."""
+    return inputs.numel() == inputs.shape[-1] and not torch.is_grad_enabled() and kernels_take(inputs)
+
+
+def can_project(inputs: Tensor, *linears: nn.Linear) -> bool:
+    """Whether one launch of the `project` kernel can take `inputs` through all of `linears`."""
+    if not is_one_token(inputs) or not all(_is_plain_linear(linear, inputs) for linear in linears):
         return False
-    return all(
-        type(linear) is nn.Linear  # adapters and quantisers change the class
-        and linear.bias is None
-        and linear.weight.dtype == inputs.dtype
-        and len(linear.weight) % ROW_MULTIPLE == 0
-        and can_bypass(linear, inputs)
-        for linear in linears
-    )
+    kinds = {(type(linear.weight), linear.bias is None) for linear in linears}
+    return len(kinds) == 1 and all(linear.out_features % ROW_MULTIPLE == 0 for linear in linears)
+
+
+def _is_plain_linear(linear: nn.Module, inputs: Tensor) -> bool:
+    # Adapters and most quantisers change the class.
+    return type(linear) is nn.Linear and linear.weight.dtype == inputs.dtype and can_bypass(linear, inputs)
 
 
 @retry_without_kernels
 def apply_linears(inputs: Tensor, *linears: nn.Linear) -> Sequence[Tensor]:
     """The output of each of these layers for the same inputs."""
     if can_project(inputs, *linears):
-        return project(inputs, *(linear.weight for linear in linears))
-    if len(linears) > 1 and inputs.is_cuda and torch.cuda.is_current_stream_capturing() and not torch.is_grad_enabled():
-        return _apply_side_by_side(inputs, linears)
-    return [linear(inputs) for linear in linears]
+        return project(inputs, *map(matrix_of, linears))
+    if len(linears) == 1 or not is_capturing(inputs):
+        return [_apply_linear(inputs, linear) for linear in linears]
 
-
-def _apply_side_by_side(inputs: Tensor, linears: Sequence[nn.Linear]) -> list[Tensor]:
-    """Give each layer its own branch of the CUDA graph being captured, so that the small ones add no time."""
-    main_stream = torch.cuda.current_stream(inputs.device)
-    side_streams = _side_streams(inputs.device)[: len(linears)]
+    # Each layer gets its own branch of the CUDA graph, so that the small ones add no time.
+    branches = [Branch(inputs.device, f"linear {index}") for index in range(len(linears))]
     outputs = []
-    for linear, stream in zip(linears, side_streams, strict=True):
-        stream.wait_stream(main_stream)
-        with torch.cuda.stream(stream):
-            outputs.append(linear(inputs))
-    for stream in side_streams:
-        main_stream.wait_stream(stream)
+    for linear, branch in zip(linears, branches, strict=True):
+        with branch.running():
+            outputs.append(_apply_linear(inputs, linear))
+    for branch in branches:
+        branch.join()
     return outputs
 
 
-@cache
-def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
-    return [torch.cuda.Stream(device) for _ in range(MAX_LINEARS)]
+def _apply_linear(inputs: Tensor, linear: nn.Linear) -> Tensor:
+    if torch.is_grad_enabled() or not kernels_take(inputs) or inputs.numel() > MAX_TOKENS * inputs.shape[-1]:
+        return linear(inputs)
+    if _is_plain_linear(linear, inputs) and is_plain_int8(linear.weight):
+        return int8_linear(inputs, matrix_of(linear))
+    return linear(inputs)

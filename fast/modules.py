@@ -5,22 +5,24 @@ A replacement is a subclass of a module's own class that runs Triton kernels whe
 `candidate_settings`, reproduces the module's output on its `probes`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernel_decode import Norm, project_gated
-from .kernel_rows import gelu, glu, layer_norm, rms_norm
-from .linears import apply_linears, can_project, kernels_take
-from .replacement import Probe, Replacement, random_hidden_states
+from .kernel_decode import ROW_MULTIPLE, project, project_gated
+from .kernel_rows import NO_NORM, NO_RESIDUAL, Norm, Residual, gelu, glu, layer_norm, rms_norm
+from .linears import apply_linears, can_project, kernels_take, matrix_of
+from .proof import Probe, random_hidden_states
+from .replacement import Replacement
 from .switch import MIN_LAYER_NORM_WIDTH, retry_without_kernels
 
 WEIGHTLESS_PROBE_WIDTH = 64  # a norm without a weight takes any width
 
 
-def _kernels_take_call(args: tuple, kwargs: dict[str, Any]) -> bool:
+def kernels_take_call(args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether the call has one tensor and nothing else, as in the proof, and the kernels take that tensor."""
     return len(args) == 1 and not kwargs and kernels_take(args[0])
 
@@ -62,7 +64,7 @@ class FastRMSNorm(Replacement):
 
     @retry_without_kernels
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not _kernels_take_call(args, kwargs):
+        if not kernels_take_call(args, kwargs):
             return super().forward(*args, **kwargs)
         hidden_states = args[0]
         weight = getattr(self, "weight", None)
@@ -132,45 +134,83 @@ class Gating(NamedTuple):
 
 
 class FastMLP(Replacement):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+    """`down(activation(gate(x)) * up(x))`. The gate and the up projection may be the two halves of one layer."""
 
-    gate_proj: nn.Linear
-    up_proj: nn.Linear
-    down_proj: nn.Linear
     gating: Gating
+    input_names: list[str]  # of the children that read the hidden states
+    output_name: str
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
-        return module._modules.keys() - {"act_fn"} == {"gate_proj", "up_proj", "down_proj"}
+        if module._parameters or any(isinstance(child, nn.Dropout) for child in module.children()):
+            return False
+        return _mlp_projection_names(module) is not None
 
     @staticmethod
     def candidate_settings(module: nn.Module) -> list[dict[str, object]]:
+        *input_names, output_name = _mlp_projection_names(module) or []
         limit = float(getattr(module, "limit", None) or 0)
-        return [{"gating": Gating(activation, limit)} for activation in ("silu", "gelu")]
+        return [
+            {"gating": Gating(activation, limit), "input_names": input_names, "output_name": output_name}
+            for activation in ("silu", "gelu")
+        ]
 
     def plain_forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
         activation, limit = self.gating
-        gate = self.gate_proj(hidden_states)
-        up = self.up_proj(hidden_states)
+        gate, up = _gate_and_up([linear(hidden_states) for linear in self._input_linears()])
         gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
         if limit:
             gate = gate.clamp(max=limit)
             up = up.clamp(-limit, limit)
-        return self.down_proj(gate * up)
+        return self._output_linear()(gate * up)
 
     @retry_without_kernels
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not _kernels_take_call(args, kwargs):
+        if not kernels_take_call(args, kwargs):
             return super().forward(*args, **kwargs)
         hidden_states = args[0]
-        activation, limit = self.gating
-        if can_project(hidden_states, self.gate_proj, self.up_proj):
-            gated = project_gated(hidden_states, self.gate_proj.weight, self.up_proj.weight, activation, limit)
-        else:
-            gate, up = apply_linears(hidden_states, self.gate_proj, self.up_proj)
-            gated = glu(gate, up, activation, limit)
-        (output,) = apply_linears(gated, self.down_proj)
+        if self.can_decode_token(hidden_states, kwargs):
+            return self.decode_token(hidden_states, kwargs, NO_NORM, NO_RESIDUAL)
+        gate, up = _gate_and_up(apply_linears(hidden_states, *self._input_linears()))
+        (output,) = apply_linears(glu(gate, up, *self.gating), self._output_linear())
         return output
+
+    def can_decode_token(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> bool:
+        """Whether `decode_token` can take this call."""
+        output_linear = self._output_linear()
+        if not can_project(hidden_states, *self._input_linears()) or not can_project(hidden_states, output_linear):
+            return False
+        return output_linear.in_features % ROW_MULTIPLE == 0
+
+    def decode_token(self, hidden_states: Tensor, kwargs: dict[str, Any], norm: Norm, residual: Residual) -> Tensor:
+        """The output for one token, with the norm before it and the addition after it."""
+        matrices = [matrix_of(linear) for linear in self._input_linears()]
+        gate, up = matrices[0].halves() if len(matrices) == 1 else matrices
+        gated = project_gated(hidden_states, gate, up, *self.gating, norm)
+        (output,) = project(gated, matrix_of(self._output_linear()), residual=residual)
+        return output
+
+    def _input_linears(self) -> list[nn.Linear]:
+        return [getattr(self, name) for name in self.input_names]
+
+    def _output_linear(self) -> nn.Linear:
+        return getattr(self, self.output_name)
+
+
+def _mlp_projection_names(module: nn.Module) -> list[str] | None:
+    """The linear layers of a gated MLP, with the output projection last. None if the module has other ones."""
+    linears = {name: child for name, child in module.named_children() if isinstance(child, nn.Linear)}
+    if linears.keys() == {"gate_proj", "up_proj", "down_proj"}:
+        return ["gate_proj", "up_proj", "down_proj"]
+    if len(linears) != 2:
+        return None
+    first, second = linears.values()
+    halves_the_width = first.out_features == 2 * second.in_features
+    return list(linears) if halves_the_width and first.in_features == second.out_features else None
+
+
+def _gate_and_up(projected: Sequence[Tensor]) -> Sequence[Tensor]:
+    return projected[0].chunk(2, dim=-1) if len(projected) == 1 else projected
 
 
 # The first of these that suits a module is the one that is tried.

@@ -5,6 +5,7 @@ returns a `LazyMask` where it can: the rule itself, which kernels follow without
 a model to this backend with `prefer_backend`.
 """
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,19 +13,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ..base_masks import MAX_DENSE_TOKENS, LazyMask
 from .masks import FastMask
-from .switch import FAMILIES, SDPA_BACKEND, fast_paths_on, flash_applies
+from .proof import PROBE_TOKENS, agrees, attention_probes, hidden_states_from, proving, small_copy
+from .switch import SDPA_BACKEND, fast_paths_on, flash_applies
 
 MAX_FUSED_HEAD_SIZE = 256  # PyTorch's fast attention kernels take no wider heads
 SCORES_PER_BLOCK = 2**28  # about how many scores `_BlockwiseAttention` holds at once
 MIN_BLOCK_TOKENS = 16
 MAX_BLOCK_TOKENS = 512
 MAX_KEYS_WITHOUT_CUDNN = 2048  # cuDNN takes 40 ms to plan each new length, which so few keys do not repay
+LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}  # the last kind has a mask of its own
 
 _cudnn_setting_lock = threading.Lock()
 
@@ -197,11 +200,40 @@ def attend_without_mask(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
-def prefer_backend(config: PreTrainedConfig) -> None:
-    """Move a text model that got `sdpa` by default to this backend, if its family is known to suit it."""
-    layers_share_keys = bool(getattr(config, "num_kv_shared_layers", 0))
-    if config.model_type in FAMILIES and not layers_share_keys and config._attn_implementation == "sdpa":
+def prefer_backend(model: PreTrainedModel) -> None:
+    """Move a text model that got `sdpa` by default to this backend, if it hands its masks on without reading them."""
+    config = model.config
+    if config._attn_implementation != "sdpa" or getattr(config, "num_kv_shared_layers", 0):
+        return
+    if not set(getattr(config, "layer_types", None) or []) <= LAYER_TYPES:
+        return
+    # FlexAttention's masks are no tensors, and FlashAttention's have two axes. So such a model's stack reads none.
+    if not model._supports_flex_attn and not model._supports_flash_attn:
+        return
+    attention_by_class = {
+        type(module): module
+        for module in model.modules()
+        if hasattr(module, "is_causal") and getattr(module, "config", None) is config
+    }
+    if attention_by_class and all(map(_takes_lazy_masks, attention_by_class.values())):
         config._attn_implementation_internal = SDPA_BACKEND
+
+
+def _takes_lazy_masks(attention: nn.Module) -> bool:
+    """Whether it gives the same under this backend with a lazy mask, as under `sdpa` with that mask as a tensor."""
+    if not attention.is_causal or not all(hasattr(attention, name) for name in ("o_proj", "head_dim", "layer_idx")):
+        return False
+    with proving():
+        stand_in = small_copy(attention)
+        probe = attention_probes(stand_in)[0]
+        lazy_mask = LazyMask(None, probe.kwargs["position_ids"], attention_mask=None, past=0, packed=False, window=4)
+        probe.kwargs["attention_mask"] = lazy_mask.dense(PROBE_TOKENS, torch.device("cpu"))
+        expected = hidden_states_from(stand_in.forward, probe)
+
+        stand_in.config = copy.copy(stand_in.config)
+        stand_in.config._attn_implementation_internal = SDPA_BACKEND
+        probe.kwargs["attention_mask"] = lazy_mask
+        return expected is not None and agrees(hidden_states_from(stand_in.forward, probe), expected)
 
 
 AttentionInterface.register(SDPA_BACKEND, attend_without_mask)

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,22 +24,6 @@ Result = TypeVar("Result")
 # The name of the attention backend in sdpa.py. Transformers keeps all backends in one registry, and each loaded
 # checkpoint has its own copy of this code, so each copy needs its own name.
 SDPA_BACKEND = f"oblivion_sdpa_{zlib.crc32(__name__.encode()):x}"
-# The model types that can use that backend, because they hand their masks to attention without reading them.
-FAMILIES = (
-    "gemma3_text",
-    "gemma4_text",
-    "llama",
-    "mistral",
-    "mixtral",
-    "muse_glimmer_text",
-    "muse_spark_text",
-    "qwen2",
-    "qwen3",
-    "qwen3_5_text",
-    "qwen3_moe",
-    "qwen3_omni_moe_text",
-    "step3p5",
-)
 MIN_LAYER_NORM_WIDTH = 1024  # narrower layer norms gain nothing from a kernel
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # PyTorch's builds for Windows lack it
 
@@ -99,6 +83,14 @@ def flash_applies(query: Tensor) -> bool:
     head_size = query.shape[-1]
     head_fits = head_size % 8 == 0 and head_size <= 256
     return gpu_generation(query) >= AMPERE and head_fits and HAS_FLASH and torch.backends.cuda.flash_sdp_enabled()
+
+
+def is_plain_int8(weight: Any) -> bool:
+    """Whether `weight` is torchao's int8 with a scale for each row and nothing more, as `--quantize 8bit` makes it."""
+    if type(weight).__name__ != "Int8Tensor" or weight.act_quant_kwargs is not None or weight.act_pre_scale is not None:
+        return False
+    has_row_scales = weight.scale.shape == (*weight.shape[:-1], 1)
+    return has_row_scales and weight.qdata.is_contiguous() and weight.scale.is_contiguous()
 
 
 def retry_without_kernels(function: Callable[Params, Result]) -> Callable[Params, Result]:

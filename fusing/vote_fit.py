@@ -28,7 +28,7 @@ from ..modeling_oblivion import Gates, OblivionForCausalLM
 from ..oblivion_text import MIN_PROBABILITY
 from ..oblivion_vote import CONFIDENCE_FEATURES, Ballot, cast_ballots, tokens_per_vote_chunk
 from ..utils.console import note, progress
-from ..utils.models import on_device_of
+from ..utils.models import input_device, on_device_of
 from .alignment import TEXT_CHARACTERS
 
 # L2 penalties on the weights of the hidden states, strongest first, against a loss that is summed over tokens.
@@ -40,6 +40,8 @@ PRIOR_BIASES = (0.0, -4.0)
 CEILING_FOR_HOST_TOKENS = 0.8
 HOLD_OUT_EVERY = 5  # rows
 TOKENS_PER_FILE = 4096
+GPU_BATCH_TOKENS = 4096  # with padding. A CPU gains nothing from batches, and reads a row at a time
+GPU_MEMORY_SHARE = 0.1  # of what is free. Features that take no more stay on the GPU for the whole fit
 
 # The tensors that are kept for some tokens: `after_media`, `held_out`, and `<seam>.ratio`, `.weight` and `.features`.
 Samples = dict[str, Tensor]
@@ -50,6 +52,13 @@ class LabelBallots(NamedTuple):
 
     ballots: dict[str, Ballot]
     after_media: Tensor  # [tokens, 1]
+
+
+class FitBatch(NamedTuple):
+    """Rows that are read together."""
+
+    rows: list[TokenRow]
+    is_held_out: bool
 
 
 class Split(Enum):
@@ -85,13 +94,14 @@ def fit_votes(
 ) -> dict[str, Tensor]:
     """Fit the votes of the seams in `names` on up to `tokens` tokens. Returns their tensors, by name in `model`."""
     rows = _take_tokens(_shuffled_rows(maker, documents), tokens)
-    batches = (maker.collate([row]) for row in rows)
+    device = input_device(model)
+    batches = _batch_rows(list(rows), max_tokens=GPU_BATCH_TOKENS if device.type == "cuda" else 0)
     with tempfile.TemporaryDirectory() as folder:
-        files = _write_samples(_collect_samples(model, names, batches, tokens), Path(folder))
+        files = _write_samples(_collect_samples(model, names, maker, batches, tokens), Path(folder))
         if not files:
             raise InputError("The data has no token to predict within calibration_tokens.")
         ceilings = {name: 1.0 if model.seams[name].config.reads_text else CEILING_FOR_HOST_TOKENS for name in names}
-        regression = _Regression(list(model.seams), ceilings, files)
+        regression = _Regression(list(model.seams), ceilings, _SampleFiles(files, device))
         regression.fit(_choose_penalty(regression), Split.ALL)
 
     _, media_tokens = regression.counts
@@ -103,9 +113,10 @@ def fit_votes(
     tensors = {}
     for name in names:
         weight, bias = regression.linear_map(name)
-        tensors[f"seams.{name}.vote.weigh.weight"] = weight.detach()
-        tensors[f"seams.{name}.vote.weigh.bias"] = bias.detach()
-        tensors[f"seams.{name}.vote.share"] = ceilings[name] * (regression.counts > 0)  # 0 on a kind of text never seen
+        tensors[f"seams.{name}.vote.weigh.weight"] = weight.detach().cpu()
+        tensors[f"seams.{name}.vote.weigh.bias"] = bias.detach().cpu()
+        was_seen = regression.counts.cpu() > 0  # on a kind of text that it never saw, the donor stays silent
+        tensors[f"seams.{name}.vote.share"] = ceilings[name] * was_seen
     return tensors
 
 
@@ -146,18 +157,30 @@ def _take_tokens(rows: Iterable[TokenRow], budget: int) -> Iterator[TokenRow]:
         return
 
 
+def _batch_rows(rows: list[TokenRow], max_tokens: int) -> Iterator[FitBatch]:
+    """Rows of like length, in batches of up to `max_tokens`. A longer row, or one with media, is read alone."""
+    for is_held_out in (False, True):
+        split = [row for number, row in enumerate(rows, 1) if (number % HOLD_OUT_EVERY == 0) == is_held_out]
+        yield from (FitBatch([row], is_held_out) for row in split if "messages" in row)
+        text_rows = sorted((row for row in split if "messages" not in row), key=lambda row: -len(row["input_ids"]))
+        while text_rows:
+            size = max(1, max_tokens // len(text_rows[0]["input_ids"]))
+            yield FitBatch(text_rows[:size], is_held_out)
+            del text_rows[:size]
+
+
 def _collect_samples(
-    model: OblivionForCausalLM, names: list[str], batches: Iterable[Batch], tokens: int
+    model: OblivionForCausalLM, names: list[str], maker: RowMaker, batches: Iterable[FitBatch], tokens: int
 ) -> Iterator[list[Samples]]:
     """For each batch, what the regression needs. Features are kept only for the votes in `names`, which are fitted."""
     open_gates: Gates = dict.fromkeys(names, 1.0)
     with progress("Reading with both parents", tokens) as advance:
-        for number, batch in enumerate(batches, 1):
+        for rows, is_held_out in batches:
+            batch = maker.collate(rows)
             with fast_precision(model):
                 chunks = list(label_ballots(model, on_device_of(model, batch), open_gates))
-            is_held_out = number % HOLD_OUT_EVERY == 0
             yield [_to_samples(chunk, names, is_held_out) for chunk in chunks]
-            advance(batch["input_ids"].numel())
+            advance(sum(len(row["input_ids"]) for row in rows))
 
 
 def _to_samples(chunk: LabelBallots, names: list[str], is_held_out: bool) -> Samples:
@@ -180,7 +203,7 @@ def _write_samples(batches: Iterable[list[Samples]], folder: Path) -> list[Path]
 
     def write_pending() -> None:
         files.append(folder / f"{len(files)}.safetensors")
-        save_file({key: torch.cat([samples[key] for samples in pending]) for key in pending[0]}, files[-1])
+        save_file(_concatenate(pending), files[-1])
         pending.clear()
 
     for batch in batches:
@@ -190,6 +213,28 @@ def _write_samples(batches: Iterable[list[Samples]], folder: Path) -> list[Path]
     if pending:
         write_pending()
     return files
+
+
+class _SampleFiles:
+    """Gives the saved samples on `device`, as often as it is iterated."""
+
+    def __init__(self, files: list[Path], device: torch.device) -> None:
+        self.files = files
+        self.device = device
+        self.kept: Samples | None = None
+        if device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(device)
+            if sum(file.stat().st_size for file in files) <= GPU_MEMORY_SHARE * free_bytes:
+                self.kept = _concatenate(list(self))
+
+    def __iter__(self) -> Iterator[Samples]:
+        if self.kept is not None:
+            return iter([self.kept])
+        return (load_file(file, str(self.device)) for file in self.files)
+
+
+def _concatenate(parts: list[Samples]) -> Samples:
+    return {key: torch.cat([samples[key] for samples in parts]) for key in parts[0]}
 
 
 class _Regression:
@@ -205,21 +250,21 @@ class _Regression:
         coefficients: For each vote, [2, features + 1]. A row is one kind of text, and the last column is the bias.
     """
 
-    def __init__(self, seam_order: Sequence[str], ceilings: dict[str, float], files: list[Path]) -> None:
+    def __init__(self, seam_order: Sequence[str], ceilings: dict[str, float], files: _SampleFiles) -> None:
         self.seam_order = seam_order
         self.ceilings = ceilings
         self.files = files
         names = list(ceilings)
 
-        self.counts = torch.zeros(2)
+        self.counts = torch.zeros(2, device=files.device)
         sums = {name: torch.zeros((), dtype=torch.float64) for name in names}
         square_sums = dict(sums)
-        for samples in map(load_file, files):
+        for samples in files:
             self.counts += samples["after_media"].flatten().bincount(minlength=2)
             for name in names:
-                features = samples[f"{name}.features"].double()
-                sums[name] = sums[name] + features.sum(0)
-                square_sums[name] = square_sums[name] + features.square().sum(0)
+                for features in samples[f"{name}.features"].split(TOKENS_PER_FILE):
+                    sums[name] = sums[name] + features.double().sum(0)
+                    square_sums[name] = square_sums[name] + features.double().square().sum(0)
 
         self.mean: dict[str, Tensor] = {}
         self.std: dict[str, Tensor] = {}
@@ -229,18 +274,18 @@ class _Regression:
             variance = square_sums[name] / self.counts.sum() - mean**2
             self.mean[name] = mean.float()
             self.std[name] = variance.clamp_min(1e-4).sqrt().float()
-            self.coefficients[name] = torch.zeros(2, len(mean) + 1, requires_grad=True)
+            self.coefficients[name] = torch.zeros(2, len(mean) + 1, device=files.device, requires_grad=True)
 
     def linear_map(self, name: str) -> tuple[Tensor, Tensor]:
         """A vote's weight and bias for features that are not standardised, as the model computes them."""
         coefficients = self.coefficients[name]
         weight = coefficients[:, :-1] / self.std[name]
-        bias = torch.tensor(PRIOR_BIASES) + coefficients[:, -1] - weight @ self.mean[name]
+        bias = coefficients.new_tensor(PRIOR_BIASES) + coefficients[:, -1] - weight @ self.mean[name]
         return weight, bias
 
     def losses(self, split: Split) -> Iterator[Tensor]:
         """For each file, the mix's loss less the host's, summed over the tokens of `split`."""
-        for samples in map(load_file, self.files):
+        for samples in self.files:
             losses = -self._mix_factor(samples).clamp_min(MIN_PROBABILITY).log().flatten()
             if split is Split.HELD_OUT:
                 losses = losses[samples["held_out"]]
@@ -256,7 +301,7 @@ class _Regression:
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            total = torch.zeros(())
+            total = tokens.new_zeros(())
             # A backward pass for each term, so that only one file is in memory at a time.
             for term in itertools.chain(self._penalties(penalty), self.losses(split)):
                 (term / tokens).backward()

@@ -37,6 +37,7 @@ from .job import Job
 from .logits_processors import BatchSampler, failing_only
 from .sampling import MIN_TEMPERATURE, SEED_RANGE
 from .solo import SoloRunner
+from .warm_up import warm_up_batch, warm_up_generate
 
 FIRST_RETRY_SECONDS = 1.0  # after the batch has failed. The wait doubles for as long as it cannot be set up again
 LAST_RETRY_SECONDS = 60.0
@@ -95,6 +96,18 @@ class Engine:
             _run_in_new_thread(self._set_up_batching)
         except Exception as error:  # a family of models that does not fit may raise anything
             self.why_unbatched = summarize_error(error).removesuffix(" Use `generate`.")
+
+    def warm_up(self) -> None:
+        """Do now what would otherwise slow the first jobs on a GPU. If that fails, so may they, and then say why."""
+        try:
+            _run_in_new_thread(partial(warm_up_generate, self.model))
+            if self.manager is not None:
+                warm_up_batch(self.model, self.manager)
+        except Exception as error:
+            note(f"Warming up has failed, so the first requests may be slow: {summarize_error(error)}")
+            if self.manager is not None:
+                self.manager = None
+                self._set_up_batching_again()
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
@@ -219,6 +232,9 @@ class Engine:
         if manager is None or self._watch_batch(manager):
             return
         del manager  # its pages must be freed before new ones are made
+        self._set_up_batching_again()
+
+    def _set_up_batching_again(self) -> None:
         self.model.destroy_cached_continuous_batching_manager()
         self.solo.history.clear()
         wait = FIRST_RETRY_SECONDS

@@ -88,6 +88,8 @@ def serve(
         _note_unfollowed_settings(engine.defaults)
         if engine.why_unbatched:
             note(f"Requests will take turns. {engine.why_unbatched}")
+        if engine.device.type == "cuda":
+            engine.warm_up()
         note(f"Serving {name} at http://{host}:{listener.getsockname()[1]}/v1")
         gc.freeze()  # or each full collection would walk the model and all that was imported
         config = uvicorn.Config(

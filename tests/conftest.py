@@ -23,6 +23,8 @@ import tiny  # noqa: E402
 
 import oblivion  # noqa: E402
 from oblivion.cli.main import main  # noqa: E402
+from oblivion.fast import graph_capture  # noqa: E402
+from oblivion.fast.switch import KernelError  # noqa: E402
 
 
 def pytest_collection_finish():
@@ -96,3 +98,43 @@ def command(monkeypatch, capsys):
         return output.err if status else output.out
 
     return command
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Has an entry for each graph that is captured. Without a GPU, a replay runs the step again."""
+    seen = []
+    capture = graph_capture.capture if torch.cuda.is_available() else lambda step, *where: step
+    monkeypatch.setattr(graph_capture, "capture", lambda *args: seen.append(1) or capture(*args))
+    monkeypatch.setattr(graph_capture, "is_on_one_gpu", lambda model: True)
+    return seen
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that ran. Adding "on" lets them run, in fp32 too."""
+    from oblivion.fast import attention, delta_net, kernel_decode, layer, linears, modules, moe  # they need Triton
+
+    ran = set()
+    for tiles in (kernel_decode.TILES, kernel_decode.INT8_TILES):
+        for name, tile in tiles.items():  # fewer programs to interpret, and several blocks in a fused one
+            columns = 16 if name.startswith(("normed", "residual")) else tile.columns
+            monkeypatch.setitem(tiles, name, tile._replace(rows=8, columns=columns))
+    monkeypatch.setattr(linears, "triton_applies", lambda x: "on" in ran and not KernelError.has_occurred)
+
+    def spy(home, attribute, name):
+        kernel = getattr(home, attribute)
+        monkeypatch.setattr(home, attribute, lambda *args, **kwargs: ran.add(name) or kernel(*args, **kwargs))
+
+    spy(layer.FastLayer, "_run", "layer")
+    homes = {
+        modules: ["project_gated", "glu", "rms_norm"],
+        attention: ["attend_step", "rotate"],
+        delta_net: ["delta_rule", "delta_step"],
+        linears: ["int8_linear"],
+        moe: ["choose_by_softmax", "few_token_experts", "sorted_experts"],
+    }
+    for home, names in homes.items():
+        for name in names:
+            spy(home, name, name)
+    return ran

@@ -18,9 +18,11 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from ..base_chat import bos_ids, encode, render
 from ..base_loss import ALL_LOGITS, tokens_per_chunk
 from ..data.rows import TokenRow
+from ..fast.graph_capture import Inputs
 from ..utils.console import Advance, note, progress
-from ..utils.models import input_device, seams_of
+from ..utils.models import input_device, on_device_of, seams_of
 from .ranks import rank, world_size
+from .replay import LossGraphs
 from .trainable import lora_layers
 
 TOKEN_SHARE = 1 / 6  # the anchor's tokens, as a share of the run's
@@ -69,7 +71,7 @@ class Anchor:
         two_passes = self.ids.repeat(2, 1)[: self.total_rows]
         return [{"input_ids": ids, "labels": ids} for ids in two_passes]
 
-    def penalties(self, step: int) -> Iterator[Tensor]:
+    def penalties(self, step: int, graphs: LossGraphs) -> Iterator[Tensor]:
         """This rank's part of a step's penalty, in chunks whose logits fit in memory."""
         start = math.ceil(step * self.total_rows / self.steps)
         end = math.ceil((step + 1) * self.total_rows / self.steps)
@@ -87,9 +89,12 @@ class Anchor:
         chunk_tokens = tokens_per_chunk(VOCABULARY_COPIES * self.model.config.vocab_size)
         chunk_rows = max(1, chunk_tokens // self.ids.shape[1])
         for numbers, chunk_weights in zip(row_numbers.split(chunk_rows), weights.split(chunk_rows), strict=True):
-            ids = self.ids[numbers % len(self.ids)].to(input_device(self.model))
-            divergence = self._divergence(ids, positions)
-            yield divergence @ chunk_weights.to(divergence)
+            inputs = {"input_ids": self.ids[numbers % len(self.ids)], "positions": positions, "weights": chunk_weights}
+            yield graphs.loss("anchor", self._penalty, on_device_of(self.model, inputs))
+
+    def _penalty(self, inputs: Inputs) -> Tensor:
+        divergence = self._divergence(inputs["input_ids"], inputs["positions"])
+        return divergence @ inputs["weights"].to(divergence)
 
     def _compared_positions(self, step: int) -> Tensor | int:
         """The `logits_to_keep` of a step."""
@@ -202,7 +207,7 @@ def _continue_as_host(model: PreTrainedModel, prompts: Tensor, length: int, adva
     new_tokens = max(1, length - prompts.shape[1])
     model_settings = model.generation_config
     model.generation_config = GenerationConfig(
-        do_sample=True, top_k=0, suppress_tokens=model.config.media_token_ids or None, disable_compile=True
+        do_sample=True, top_k=0, suppress_tokens=model.config.media_token_ids or None
     )
     samples = []
     try:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..data.rows import TokenRow
 from .anchor import Anchor
+from .replay import LossGraphs
 
 ModelInputs = dict[str, Any]  # the keyword arguments of a model's forward pass
 
@@ -38,7 +39,7 @@ class Objective(Protocol):
     def loss(self, batch: StepBatch) -> Tensor:
         """The loss on the user's data, which is also the loss that is logged."""
 
-    def penalties(self, step: int) -> Iterator[Tensor]:
+    def penalties(self, step: int, graphs: LossGraphs) -> Iterator[Tensor]:
         """Losses on other inputs. Each is backpropagated before the next is made, which bounds the memory."""
 
     def penalty_rows(self) -> list[TokenRow]:
@@ -51,7 +52,7 @@ class NextTokenObjective:
     def loss(self, batch: StepBatch) -> Tensor:
         return batch.next_token_loss()
 
-    def penalties(self, step: int) -> Iterator[Tensor]:
+    def penalties(self, step: int, graphs: LossGraphs) -> Iterator[Tensor]:
         return iter(())
 
     def penalty_rows(self) -> list[TokenRow]:
@@ -64,8 +65,8 @@ class AnchoredObjective(NextTokenObjective):
     def __init__(self, anchor: Anchor) -> None:
         self.anchor = anchor
 
-    def penalties(self, step: int) -> Iterator[Tensor]:
-        return self.anchor.penalties(step)
+    def penalties(self, step: int, graphs: LossGraphs) -> Iterator[Tensor]:
+        return self.anchor.penalties(step, graphs)
 
     def penalty_rows(self) -> list[TokenRow]:
         return self.anchor.rows()

@@ -39,6 +39,7 @@ from .objective import AnchoredObjective, NextTokenObjective, Objective
 from .plan import RunPlan
 from .rates import default_rate
 from .record import LogEntry, identity_file, write_record
+from .replay import MAX_REPLAYED_TOKENS, LossGraphs
 from .resuming import StartingPoint, resume_or_begin
 from .run_folder import CACHE_FOLDER, remove_run_folder, run_folder_for
 from .saving import save_trained
@@ -275,18 +276,30 @@ def _fit(
     coordinates = _measure_coordinates(model, plan)
     objective = _choose_objective(model, plan)
     tensors = _trained_tensors(trained, plan, coordinates)
+    graphs = LossGraphs(model, list(trained.values()), enabled=_may_replay(plan))
 
     block_cache: AbstractContextManager = nullcontext()
-    # A rank that skipped a sharded block would leave the others waiting.
-    if coordinates and not plan.settings.shard and not plan.schedule.documents.has_media:
+    # A rank that skipped a sharded block would leave the others waiting, and a graph cannot read files.
+    if coordinates and not plan.settings.shard and not plan.schedule.documents.has_media and not graphs.is_on:
         rows = plan.schedule.rows_in_memory() + objective.penalty_rows()
         block_cache = cache_first_block(model, rows, plan.folder / CACHE_FOLDER)
 
     _announce(trained, tensors.rates, plan.steps)
     with block_cache, progress("Training", plan.steps) as advance:
-        trainer = LeanTrainer(model, plan, tensors, objective, StepCallback(plan.settings.save_minutes, advance))
+        callback = StepCallback(plan.settings.save_minutes, advance)
+        trainer = LeanTrainer(model, plan, tensors, objective, graphs, callback)
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     return trainer.state.log_history
+
+
+def _may_replay(plan: RunPlan) -> bool:
+    """Whether the run's usual step is a small one on text, in one process. A graph needs a copy of each gradient."""
+    settings = plan.settings
+    if ranks.world_size() > 1 or settings.activation_checkpointing or settings.teaching is not None:
+        return False
+    if plan.parts.everything or plan.schedule.documents.has_media:
+        return False
+    return plan.batches.size * plan.schedule.typical_length <= MAX_REPLAYED_TOKENS
 
 
 def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:

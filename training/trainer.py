@@ -37,6 +37,7 @@ from .batches import Batches, Place
 from .objective import ModelInputs, Objective, StepBatch
 from .plan import RunPlan
 from .ranks import broadcast, gather, largest, local_shard, on_first_rank, rank, world_size
+from .replay import LossGraphs
 from .run_folder import OPTIMIZER_FILE, WEIGHTS_FILE, checkpoint_path, checkpoints_in, read_checkpoint_file, step_of
 from .whitening import Coordinates
 
@@ -130,6 +131,7 @@ class LeanTrainer(Trainer):
         plan: RunPlan,
         tensors: TrainedTensors,
         objective: Objective,
+        graphs: LossGraphs,
         callback: TrainerCallback,
     ) -> None:
         collator = partial(_collate_divisibly, plan.batches)
@@ -137,6 +139,7 @@ class LeanTrainer(Trainer):
         self.remove_callback(PrinterCallback)
         self.optimizer = tensors.make_optimizer()
         self.objective = objective
+        self.graphs = graphs
         self.run_folder = plan.folder
         self.trained = tensors.parameters
         self.batches = plan.batches
@@ -153,8 +156,14 @@ class LeanTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor:
         """The objective's loss. Only `Trainer`'s evaluation, which `train` never runs, asks for the outputs too."""
-        next_token_loss = partial(super().compute_loss, model, inputs, num_items_in_batch=num_items_in_batch)
+        counted_inputs = {**self.graphs.pad(inputs), "step_labels": num_items_in_batch}
+        next_token_loss = partial(self.graphs.loss, "data", partial(self._next_token_loss, model), counted_inputs)
         return self.objective.loss(StepBatch(model, inputs, num_items_in_batch, next_token_loss))
+
+    def _next_token_loss(self, model: nn.Module, counted_inputs: ModelInputs) -> Tensor:
+        inputs = dict(counted_inputs)
+        step_labels = inputs.pop("step_labels")
+        return super().compute_loss(model, inputs, num_items_in_batch=step_labels)
 
     def training_step(
         self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | int | None = None
@@ -176,7 +185,7 @@ class LeanTrainer(Trainer):
     ) -> Tensor:
         # Penalties are the objective's losses on inputs of its own. They come first, so that the ranks average their
         # gradients along with those of the batches.
-        for penalty in self.objective.penalties(self.state.global_step):
+        for penalty in self.objective.penalties(self.state.global_step, self.graphs):
             self.accelerator.backward(penalty)
         losses = []
         for batch in batches:
@@ -184,7 +193,11 @@ class LeanTrainer(Trainer):
         return torch.stack(losses).sum()
 
     def _use_less_memory(self, rows_at_once: int) -> None:
-        """Halve the rows that run at once, and when only one is left, recompute activations."""
+        """Give up any graphs. Then halve the rows that run at once, and when one is left, recompute activations."""
+        if self.graphs.is_on:
+            self.graphs.turn_off()
+            note("Out of memory. The steps now run without CUDA graphs, to the same result.")
+            return
         has_tried_everything = rows_at_once == 1 and self.model.is_activation_checkpointing
         if has_tried_everything or world_size() > 1:  # one rank cannot repeat a step without the others
             raise InputError(
@@ -200,6 +213,10 @@ class LeanTrainer(Trainer):
         if self.model.is_activation_checkpointing:
             remedy += " and recomputes its layers"
         note(f"Out of memory. Each step now {remedy}, to the same result.")
+
+    def floating_point_ops(self, inputs: ModelInputs) -> int:
+        """Nothing reads this estimate, and `Trainer` would walk all modules for it in every step."""
+        return 0
 
     def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         norm = super()._clip_grad_norm(*args, **kwargs)

@@ -149,3 +149,34 @@ def test_the_manuals_example_saves_a_folder_that_runs_without_the_package(saved,
     run(sys.executable, "-c", script)
     want = quantized(saved("own_parents"))(torch.arange(20, 30)[None]).logits
     tiny.close(torch.load("logits.pt", weights_only=True), want)
+
+
+KERNEL_SIZES = tiny.TOKENS | tiny.HEADS | {"hidden_size": 64, "num_hidden_layers": 1}
+KERNEL_MODELS = {
+    "biases": lambda: tiny.fusion(tf.LlamaConfig(**KERNEL_SIZES, attention_bias=True, mlp_bias=True)),
+    "fused projections": lambda: tiny.fusion(tf.Phi3Config(**KERNEL_SIZES)),
+    "stock experts": lambda: tiny.fusion(
+        tf.Qwen3MoeConfig(**KERNEL_SIZES, num_experts=8, moe_intermediate_size=16, num_experts_per_tok=2)
+    ),
+    "our experts": tiny.step3p5,
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model runs without")
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("name", KERNEL_MODELS)
+def test_our_kernels_decode_in_graphs_what_torchao_does(name, rows, kernels, captures, monkeypatch, tmp_path):
+    monkeypatch.setattr("oblivion.fast.graphs.MIN_NEW_TOKENS", 2)
+    KERNEL_MODELS[name]().save_pretrained(tmp_path)
+    model = quantized(tmp_path)
+    ids = tiny.ids(rows, 4).to(model.device)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    want = model.generate(ids, attention_mask=torch.ones_like(ids), disable_compile=True, **options)
+
+    kernels.add("on")
+    monkeypatch.setattr("oblivion.fast.experts.triton_applies", lambda tensor: tensor.ndim == 2)
+    got = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    tiny.close(got.logits, want.logits, 0.03 if ids.is_cuda else 1e-3)
+    assert captures and "int8_linear" in kernels
+    assert ("few_token_experts" in kernels) == ("experts" in name)
+    assert rows > 1 or kernels & {"project_gated", "choose_by_softmax"}

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,24 +14,20 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graph_batch, graph_cache, graph_capture, graph_lookup, graphs, sdpa
+from oblivion.fast import graph_batch, graph_cache, graph_lookup, graphs, sdpa
 from oblivion.fast.switch import KernelError
 from oblivion.modeling_step3p5 import Drafter
 
 pytest.importorskip("triton")
 
 from oblivion.fast import (
-    attention,
     delta_net,
     install,
     kernel_attend,
-    kernel_decode,
     kernel_delta,
     kernel_delta_step,
     kernel_rows,
     layer,
-    linears,
-    modules,
 )
 
 GPU = torch.cuda.is_available()
@@ -40,15 +35,7 @@ DEVICE = "cuda" if GPU else "cpu"
 TOLERANCE = 0.03 if GPU else 1e-3  # on a GPU, Triton multiplies fp32 as tf32
 PROMPT = 70  # past one chunk of the delta rule
 OPTIONS = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model decodes")
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    seen, capture = [], graph_capture.capture if GPU else lambda step, *where: step
-    monkeypatch.setattr(graph_capture, "capture", lambda *args: seen.append(1) or capture(*args))
-    monkeypatch.setattr(graph_capture, "is_on_one_gpu", lambda model: True)
-    return seen
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton", "error:This model runs without")
 
 
 def padded(rows, tokens):
@@ -190,28 +177,6 @@ def flagship():
     host.text_config.head_dim, qwen = 16, tiny.qwen()
     qwen.text_config.linear_key_head_dim, qwen.text_config.linear_value_head_dim = 16, 32
     return tiny.fusion(host, tiny.seam("qwen", qwen, 2, 3, 1), tiny.seam("gemma", tiny.gemma(head_dim=16), 1, 2, 2))
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """The names of the kernels that ran. They run in fp32 too."""
-    ran = set()
-    for name, tile in kernel_decode.TILES.items():  # fewer programs to interpret, and several blocks in a fused one
-        columns = 16 if name.startswith(("normed", "residual")) else tile.columns
-        monkeypatch.setitem(kernel_decode.TILES, name, tile._replace(rows=8, columns=columns))
-    fused = layer.project_gated
-    monkeypatch.setattr(layer, "project_gated", lambda *args: ran.add("layer") or fused(*args))
-    monkeypatch.setattr(linears, "triton_applies", lambda x: "on" in ran and not KernelError.has_occurred)
-
-    def spy(name, kernel, *args, **kwargs):
-        ran.add(name)
-        return kernel(*args, **kwargs)
-
-    homes = {modules: "project_gated glu rms_norm", attention: "attend_step rotate", delta_net: "delta_rule delta_step"}
-    for home, name in ((home, name) for home, names in homes.items() for name in names.split()):
-        kernel = getattr(home, name)
-        monkeypatch.setattr(home, name, partial(spy, name, kernel))
-    return ran
 
 
 @pytest.mark.parametrize(
@@ -434,11 +399,12 @@ def test_fast_paths_say_why_a_module_was_left_out(monkeypatch):
         return {path.name: path.reason for path in model.fast_paths()}
 
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    donors = tf.Phi3Config(**sizes, **tiny.TOKENS), tf.GraniteConfig(**sizes, **tiny.TOKENS)
+    donors = tf.CohereConfig(**sizes, **tiny.TOKENS), tf.GPTNeoXConfig(**sizes, **tiny.TOKENS)
     model = tiny.fusion(tiny.llama(), *(tiny.seam(donor.model_type, donor, 0, 1, 1) for donor in donors))
     told = reasons(model)
-    assert "no separate q_proj" in told["Phi3Attention"] and "gate_up_proj, down_proj" in told["Phi3MLP"]
-    assert "attention backend" in told["GraniteAttention"] and told["GraniteDecoderLayer"].endswith(": self_attn.")
+    assert "something else than FastAttention" in told["CohereAttention"]  # it rotates neighbouring columns
+    assert told["CohereDecoderLayer"].endswith(": self_attn, input_layernorm.")
+    assert "dense_h_to_4h, dense_4h_to_h" in told["GPTNeoXMLP"]
     assert "torch.float32 on this cpu" in told["FastAttention"] and "LlamaAttention" not in told
 
     (config := tiny.llama())._attn_implementation_internal = sdpa.SDPA_BACKEND

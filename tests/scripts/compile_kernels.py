@@ -17,6 +17,7 @@ from oblivion.fast import (
     kernel_delta,
     kernel_delta_step,
     kernel_experts,
+    kernel_int8,
     kernel_launch,
     kernel_rotate,
     kernel_routing,
@@ -62,18 +63,34 @@ def compile_differentiable_kernels():
     kernel_experts.sorted_experts(*expert_inputs(tokens=9))
 
 
+def half_matrix(width):
+    return kernel_decode.Matrix(zeros(16, width))
+
+
+def int8_matrix(width):
+    return kernel_decode.Matrix(zeros(16, width, dtype=torch.int8), zeros(16, dtype=torch.float32), zeros(16))
+
+
 def compile_inference_kernels():
     kernel_rows.gelu(zeros(2, 64))
     kernel_rows.layer_norm(zeros(2, 1536), zeros(1536), zeros(1536), 1e-6)
-    kernel_decode.project(zeros(1, 19_968), zeros(8, 19_968))
-    kernel_decode.project_gated(zeros(1, 2560), zeros(8, 2560), zeros(8, 2560), "silu", 0)
-    norm = kernel_decode.Norm(zeros(2560), 1e-6, 1.0)
-    kernel_decode.project(zeros(1, 2560), zeros(8, 2560), norm=norm)
-    kernel_decode.project_gated(zeros(1, 2560), zeros(8, 2560), zeros(8, 2560), "silu", 0, norm)
-    kernel_decode.project(zeros(1, 9728), zeros(8, 9728), residual=zeros(1, 8))
+    norm = kernel_rows.Norm(zeros(2560), 1e-6, 1.0)
+    kernel_rows.add_normed(zeros(1, 2560), norm, kernel_rows.Residual(zeros(1, 2560)))
+    for matrix in (half_matrix, int8_matrix):
+        kernel_decode.project(zeros(1, 19_968), matrix(19_968))
+        kernel_decode.project_gated(zeros(1, 2560), matrix(2560), matrix(2560), "silu", 0)
+        kernel_decode.project(zeros(1, 2560), matrix(2560), matrix(2560), norm=norm)
+        kernel_decode.project_gated(zeros(1, 2560), matrix(2560), matrix(2560), "silu", 0, norm)
+        kernel_decode.project(zeros(1, 9728), matrix(9728), residual=kernel_rows.Residual(zeros(1, 16), 0.5))
+    for tokens in (2, 64):
+        kernel_int8.int8_linear(zeros(tokens, 2560), int8_matrix(2560))
+    kernel_routing.choose_by_softmax(zeros(1, 128), 8, normalise=True)
     logits = kernel_routing.few_token_logits(zeros(1, 4096), zeros(288, 4096))
     kernel_routing.choose_experts(logits, torch.zeros(288), 8, 3.0)
     kernel_routing.few_token_experts(*expert_inputs(tokens=1))
+    *routed, gate_up, down, limit = expert_inputs(tokens=1)
+    scales = torch.zeros(gate_up.shape[:2]), torch.zeros(down.shape[:2])
+    kernel_routing.few_token_experts(*routed, gate_up.to(torch.int8), down.to(torch.int8), limit, *scales, routed[0])
 
 
 def compile_attention_step(head_size, new_tokens):
@@ -86,7 +103,7 @@ def compile_attention_step(head_size, new_tokens):
     paged_layer = graph_batch.PagedLayer(zeros(2, 5, 2, head_size).unbind(), paging, slots.filled_on_device)
 
     heads = kernel_attend.Heads(zeros(1, 1, 32, head_size), *zeros(2, 1, 1, 2, head_size), gate=None)
-    norm = kernel_decode.Norm(zeros(head_size), 1e-6)
+    norm = kernel_rows.Norm(zeros(head_size), 1e-6)
     norms = kernel_attend.HeadNorms(norm, norm, norm)
     rotary_tables = zeros(2, 1, 1, head_size).unbind()
     for layer in (cache.layers[0], paged_layer):
@@ -112,6 +129,7 @@ compile_in_place_of_running(int(sys.argv[1]))
 compile_differentiable_kernels()
 with torch.no_grad():
     compile_inference_kernels()
-    for head_size, new_tokens in [(128, 1), (128, 2**15), (256, 2**15), (512, 1), (512, 2**15)]:  # a long one loops
+    # With many new tokens, a program loops.
+    for head_size, new_tokens in [(96, 1), (128, 1), (128, 2**15), (256, 2**15), (512, 1), (512, 2**15)]:
         compile_attention_step(head_size, new_tokens)
     compile_delta_net_step()

@@ -63,3 +63,27 @@ def test_probabilities_that_are_not_numbers_are_an_error(count):
     with closing(Engine(model, GenerationConfig())) as engine:
         for made, why in run(engine, [([1, 2], Sampling(NEW, **WARM))] * count):
             assert (made, str(why)) == ([], "The model's probabilities are not numbers.")
+
+
+def test_warming_up_captures_the_graphs_of_a_crowd_and_changes_no_reply(captures, capsys):
+    model = tiny.fusion(tiny.llama(), {"name": "v", "donor_config": tiny.llama()}, head={}).to(DEVICE)
+    asks = [([number] * 12, Sampling(NEW, seed=0)) for number in range(3, 12)]
+    with closing(Engine(model, GenerationConfig())) as engine:
+        engine.warm_up()
+        captured = len(captures)
+        assert captured == 1 + 7  # that of `generate`, and those for 1 to 64 rows
+        assert run(engine, asks) == [(plainly(model, *ask), "length") for ask in asks]
+    assert len(captures) == captured
+    assert "failed" not in capsys.readouterr().err
+
+
+def test_a_warm_up_that_fails_leaves_a_working_batch(monkeypatch, capsys):
+    model = tiny.rnj1().to(DEVICE)
+    asks = [([number] * 12, Sampling(NEW, seed=0)) for number in range(3, 6)]
+    with closing(Engine(model, GenerationConfig())) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr("oblivion.integrations.batching._group_spans", None)
+            engine.warm_up()
+        assert "Warming up has failed" in capsys.readouterr().err
+        assert engine.manager is not None
+        assert run(engine, asks) == [(plainly(model, *ask), "length") for ask in asks]

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import oblivion
 from oblivion.training import anchor
+from oblivion.training.replay import LossGraphs
 from oblivion.training.trainable import add_lora
 
 
@@ -66,7 +67,7 @@ def test_the_penalty_is_the_mean_kl_from_the_host_without_its_adapters(steps, to
     for name, weight in model.named_parameters():
         weight.data += 0.3 * torch.randn_like(weight) * ("lora_B" in name)
     held = anchor.Anchor(model, tiny.tokenizer(), tokens, 32, steps, 0)
-    total = sum(piece for step in range(steps) for piece in held.penalties(step))
+    total = sum(piece for step in range(steps) for piece in held.penalties(step, LossGraphs(model, [], enabled=False)))
     rows = held.ids[torch.arange(held.total_rows) % len(held.ids)]
     tiny.close(total / steps, anchor.PENALTY_WEIGHT * divergence(model, rows, host).mean())
     assert all(weight.requires_grad for name, weight in model.named_parameters() if "lora_" in name)
@@ -78,7 +79,10 @@ def test_a_long_row_is_compared_at_a_sample_of_all_its_positions(monkeypatch):
     held = anchor.Anchor(model, tiny.tokenizer(), 32 / anchor.TOKEN_SHARE, 32, 1, 0)
     p, q = (model(held.ids, gates=gates).logits.log_softmax(-1) for gates in (0.0, None))
     positions = held._compared_positions(0)
-    tiny.close(sum(held.penalties(0)), anchor.PENALTY_WEIGHT * (p.exp() * (p - q)).sum(-1)[0, positions].mean())
+    tiny.close(
+        sum(held.penalties(0, LossGraphs(model, [], enabled=False))),
+        anchor.PENALTY_WEIGHT * (p.exp() * (p - q)).sum(-1)[0, positions].mean(),
+    )
     assert len(positions) == 8
     assert len(torch.cat([held._compared_positions(step) for step in range(40)]).unique()) == 32
 
