@@ -36,6 +36,7 @@ OPTIONAL_PARTS = {
     "FastLayer": "fast.layer",
     "FastExperts": "fast.moe",
     "FastMoE": "fast.moe",
+    "FastVote": "fast.vote",
     "Branch": "fast.branches",
     "FastChunkedMask": "fast.chunks",
     "FastDeltaNet": "fast.delta_net",

@@ -159,7 +159,7 @@ class BaseGenerationMixin(GenerationMixin):
         new_tokens = generation_config.max_length - input_ids.shape[1]
         decoder = self.graph_decoder(self, kwargs["cache"], new_tokens)
         with decoder:
-            return GenerationMixin._sample(decoder, input_ids, *args, generation_config=generation_config, **kwargs)
+            return decoder.decode(input_ids, *args, generation_config=generation_config, **kwargs)
 
     def _assisted_decoding(self, input_ids: Tensor, **kwargs: Any) -> Any:
         """Stock would feed a second turn's whole conversation to a cache that holds the first, and has no graphs."""

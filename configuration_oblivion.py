@@ -323,10 +323,10 @@ class OblivionConfig(NestedConfig):
         return any(seam.votes or not seam.writes_after_media for seam in self.seams)
 
     def optional_parts(self) -> list[str]:
-        """With votes, also what lets TRL train through them, and a donor run beside the host."""
+        """With votes, also what lets TRL train through them, and their fast paths."""
         parts = super().optional_parts()
         if self.has_votes:
-            parts += ["adapt_trl_forward", "Branch"]
+            parts += ["adapt_trl_forward", "Branch", "FastVote"]
         return parts
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:

@@ -12,7 +12,7 @@ Axes: N tokens, V the host's vocabulary, H the host's width, D the donor's width
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -100,6 +100,10 @@ class Vote(nn.Module):
     host_keeps: Tensor
     donor_groups: Tensor
 
+    # As the model is built, fast/install.py sets this attribute to the same arithmetic on Triton kernels.
+    fast_parts = {"kernel": "FastVote"}
+    kernel: Any = None
+
     def __init__(self, config: SeamConfig, host_width: int) -> None:
         super().__init__()
         head = config.head or {}
@@ -162,16 +166,13 @@ class Vote(nn.Module):
         # `scatter_add` needs an index for each row. `index_add` does not, but takes a tenth of a token's time on a CPU.
         return probs.new_zeros(len(probs), len(self.donor_groups) + 1).scatter_add_(1, groups, probs)
 
-    def forward(
-        self,
-        host_probs: Tensor,
-        host_states: Tensor,
-        donor_states: Tensor,
-        gate: Tensor,
-        after_media: Tensor,
-        text: DonorText | None = None,
-    ) -> Ballot:
-        """This donor's vote on N tokens. `gate` and `after_media` are [N, 1]."""
+    def _compare(self, host_logits: Tensor, donor_states: Tensor, text: DonorText | None) -> tuple[Tensor, Tensor]:
+        """The ratio, and the [N, CONFIDENCE_FEATURES] confidences."""
+        if self.kernel is not None and text is None:
+            compared = self.kernel.compare(self, host_logits, donor_states)
+            if compared is not None:
+                return compared
+        host_probs = host_logits.softmax(-1, torch.float32)
         ratio = self.ratio(host_probs, donor_states, text)
         donor_probs = host_probs * ratio
         confidences = [
@@ -179,30 +180,36 @@ class Vote(nn.Module):
             (donor_probs * donor_probs).sum(1),
             (host_probs * donor_probs).sum(1),
         ]
-        features = torch.cat(
-            [
-                _rms_norm(host_states.to(host_probs)),
-                _rms_norm(donor_states.to(host_probs)),
-                _log(torch.stack(confidences, dim=1)),
-            ],
-            dim=1,
-        )
-        scores = self.weigh(features.to(self.weigh.weight.dtype)).to(host_probs)  # [N, 2]
-        weights = _clamp_to_unit(self.share.to(host_probs)) * scores.sigmoid()
+        return ratio, torch.stack(confidences, dim=1)
+
+    def forward(
+        self,
+        host_logits: Tensor,
+        host_states: Tensor,
+        donor_states: Tensor,
+        gate: Tensor,
+        after_media: Tensor,
+        text: DonorText | None = None,
+    ) -> Ballot:
+        """This donor's vote on N tokens. `gate` and `after_media` are [N, 1]."""
+        ratio, confidences = self._compare(host_logits, donor_states, text)
+        normed_states = _rms_norm(host_states.to(ratio)), _rms_norm(donor_states.to(ratio))
+        features = torch.cat([*normed_states, _log(confidences)], dim=1)
+        scores = self.weigh(features.to(self.weigh.weight.dtype)).to(ratio)  # [N, 2]
+        weights = _clamp_to_unit(self.share.to(ratio)) * scores.sigmoid()
         if self.fixed_weight is not None:
             weights = 0 * weights + self.fixed_weight  # DDP expects a gradient for the map even so
-        weight = torch.where(after_media.to(host_probs.device), weights[:, 1:], weights[:, :1])
-        return Ballot(ratio, _clamp_to_unit(gate.to(host_probs) * weight), features)
+        weight = torch.where(after_media.to(ratio.device), weights[:, 1:], weights[:, :1])
+        return Ballot(ratio, _clamp_to_unit(gate.to(ratio) * weight), features)
 
 
 def cast_ballots(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> dict[str, Ballot]:
     """The ballot of each donor in `inputs`, by seam name, for `host_logits` of [N, V]."""
-    host_probs = host_logits.softmax(-1, torch.float32)
     ballots = {}
     for name, donor_states in inputs.donor_states.items():
         gate = inputs.gates[name]
         text = inputs.texts.get(name)
-        ballots[name] = votes[name](host_probs, inputs.host_states, donor_states, gate, inputs.after_media, text)
+        ballots[name] = votes[name](host_logits, inputs.host_states, donor_states, gate, inputs.after_media, text)
     return ballots
 
 
@@ -215,15 +222,25 @@ def mix_votes(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs
     chunk_size = tokens_per_vote_chunk(host_logits.shape[-1])
     logit_chunks = host_logits.flatten(0, -2).split(chunk_size)
     input_chunks = inputs.flatten(0, -2).split(chunk_size)
-    mixed = []
-    for logits, chunk in zip(logit_chunks, input_chunks, strict=True):
-        factor = logits.new_ones((), dtype=torch.float32)
-        for ballot in cast_ballots(votes, logits, chunk).values():
-            factor = (1 - ballot.weight.to(logits.device)) * factor + (ballot.weight * ballot.ratio).to(logits.device)
-        mixed.append((logits + _log(factor)).to(logits.dtype))
+    mixed = [_mix_chunk(votes, logits, chunk) for logits, chunk in zip(logit_chunks, input_chunks, strict=True)]
     if len(mixed) == 1:  # as in each step of decoding, which is so spared a copy
         return mixed[0].view_as(host_logits)
     return torch.cat(mixed).view_as(host_logits)
+
+
+def _mix_chunk(votes: Mapping[str, Vote], host_logits: Tensor, inputs: VoteInputs) -> Tensor:
+    ballots = cast_ballots(votes, host_logits, inputs)
+    if len(ballots) == 1:
+        [(name, ballot)] = ballots.items()
+        kernel = votes[name].kernel
+        mixed = None if kernel is None else kernel.mix(host_logits, ballot)
+        if mixed is not None:
+            return mixed
+    device = host_logits.device
+    factor = host_logits.new_ones((), dtype=torch.float32)
+    for ballot in ballots.values():
+        factor = (1 - ballot.weight.to(device)) * factor + (ballot.weight * ballot.ratio).to(device)
+    return (host_logits + _log(factor)).to(host_logits.dtype)
 
 
 def tokens_per_vote_chunk(vocab_size: int) -> int:

@@ -67,8 +67,7 @@ class Slots:
         self.filled_on_device.fill_(self.filled)
         self.mask.fill_(True)  # empty slots lie in the future, so the causal rule hides them
         self.mask[:, :past] = past_mask
-        if self.layers:  # a purely recurrent model has none
-            torch._foreach_zero_([tensor for layer in self.layers.values() for tensor in (layer.keys, layer.values)])
+        torch._foreach_zero_([tensor for layer in self.layers.values() for tensor in (layer.keys, layer.values)])
         for index, layer in self.layers.items():
             layer.move_in(cache.layers[index])
             cache.layers[index] = layer

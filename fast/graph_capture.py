@@ -91,7 +91,14 @@ class StepGraphs(Generic[Output]):
         except RuntimeError as error:
             warnings.warn(f"This model runs without a CUDA graph, so more slowly: {error!s:.200}", stacklevel=3)
             self.has_failed = True
+            _reset_random_state(device)
             return step
+
+
+def _reset_random_state(device: torch.device) -> None:
+    """After a failed capture, PyTorch's generator believes that it is still under way, and refuses to sample."""
+    generator = torch.cuda.default_generators[device.index]
+    generator.graphsafe_set_state(generator.clone_state())
 
 
 def _signature_of(value: object) -> object:

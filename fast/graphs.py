@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 from transformers.generation.candidate_generator import (
     AssistedCandidateGenerator,
@@ -23,6 +23,7 @@ from transformers.utils import ModelOutput
 from .graph_cache import ATTENTION_LAYERS, GRAPH_TOKENS, Slots
 from .graph_capture import OUR_PACKAGE, Inputs, StepGraphs, can_capture
 from .graph_lookup import decode_with_lookup
+from .sampling import with_shortlist
 from .switch import fast_paths_on
 
 MIN_NEW_TOKENS = 8  # fewer do not repay a capture
@@ -136,6 +137,10 @@ class GraphDecoder:
             self.workspace.slots.move_out()
             if self.workspace.is_worth_keeping():
                 kept_workspaces[self.model] = self.workspace
+
+    def decode(self, input_ids: Tensor, logits_processor: LogitsProcessorList, *args: Any, **kwargs: Any) -> Any:
+        """In place of `_sample`."""
+        return GenerationMixin._sample(self, input_ids, with_shortlist(logits_processor), *args, **kwargs)
 
     # What Transformers' loops call.
 
@@ -267,6 +272,8 @@ def _cache_suits_graphs(cache: Cache | None, drafts: bool) -> bool:
     if cache is None or type(cache) is not DynamicCache or cache.offloading:
         return False
     layer_classes = {type(layer) for layer in cache.layers if not isinstance(layer, DummyLayer)}
+    if layer_classes == {LinearAttentionLayer}:  # such a cache cannot tell its length
+        return False
     if drafts:  # a graph cannot roll a recurrent layer back when a draft is rejected
         return layer_classes <= set(ATTENTION_LAYERS)
     if any(getattr(layer, "record_past", False) for layer in cache.layers):  # someone means to roll it back

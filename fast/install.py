@@ -12,6 +12,7 @@ A checkpoint ships only the code that its model needs. So parts are asked for by
 from collections import defaultdict
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -61,6 +62,16 @@ class ReplacementClass(Protocol):
 
 def install_fast_paths(model: PreTrainedModel) -> None:
     """Hand our own layers their kernels, move text models to our attention backend, and swap in replacements."""
+    # Proofs are thousands of tiny operations. On a busy machine, waking other threads for each would take minutes.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        _install(model)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _install(model: PreTrainedModel) -> None:
     prefer_backend = find("prefer_backend")
     user_chose_attention = getattr(model, "chose_attention", True)
     for module in model.modules():

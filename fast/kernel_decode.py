@@ -53,13 +53,13 @@ TILES = {
     "residual, wide": Tile(rows=1, columns=1024, early_blocks=3, warps=2),
 }
 INT8_TILES = {
-    "plain": Tile(rows=4, columns=1024, early_blocks=3, warps=4),
-    "plain, wide": Tile(rows=4, columns=1024, early_blocks=4, warps=4),
-    "gated": Tile(rows=4, columns=512, early_blocks=3, warps=2),
-    "normed": Tile(rows=8, columns=512, early_blocks=3, warps=2),
-    "normed, gated": Tile(rows=4, columns=512, early_blocks=3, warps=2),
+    "plain": Tile(rows=4, columns=1024, early_blocks=4, warps=4),
+    "plain, wide": Tile(rows=2, columns=1024, early_blocks=5, warps=4),
+    "gated": Tile(rows=2, columns=512, early_blocks=5, warps=2),
+    "normed": Tile(rows=4, columns=256, early_blocks=6, warps=1),
+    "normed, gated": Tile(rows=2, columns=512, early_blocks=5, warps=2),
     "residual": Tile(rows=4, columns=1024, early_blocks=4, warps=4),
-    "residual, wide": Tile(rows=4, columns=1024, early_blocks=4, warps=4),
+    "residual, wide": Tile(rows=2, columns=1024, early_blocks=5, warps=4),
 }
 # Rows with more values than these count as wide.
 WIDE_PLAIN = 8192

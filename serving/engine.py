@@ -28,6 +28,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from ..base_errors import summarize_error
+from ..fast.sampling import with_shortlist
 from ..integrations.batching import batching_manager
 from ..integrations.rope import longrope_modules
 from ..utils.console import note
@@ -166,6 +167,8 @@ class Engine:
         config.num_beams = 1
         self.model._prepare_special_tokens(config, device=self.device)
         job.processors = self.model._get_logits_processor(config, job.prompt_length, device=self.device)
+        if self.device.type == "cuda":
+            job.processors = with_shortlist(job.processors)
         model_eos_ids = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         job.eos_ids = {*model_eos_ids, *job.sampling.stop_token_ids}
 

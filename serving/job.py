@@ -91,7 +91,7 @@ class Job:
         """Whether the choice of a token depends on the tokens so far, other than through the logits."""
         if self.sampling.has_penalties or self.constraint is not None:
             return True
-        return any(type(processor) not in HISTORY_FREE_PROCESSORS for processor in self.processors)
+        return any(not isinstance(processor, HISTORY_FREE_PROCESSORS) for processor in self.processors)
 
     @cached_property
     def group_key(self) -> Hashable:

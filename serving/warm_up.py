@@ -12,8 +12,10 @@ from ..fast.graphs import MIN_NEW_TOKENS
 from ..utils.models import context_length, input_device
 
 CROWD = 64  # a larger one still has to capture a graph
-PROMPT_LENGTHS = (8, 200, 300)
+CROWD_PROMPT_TOKENS = 4  # so few that the whole crowd is read in one step
+PROMPT_LENGTHS = (8, 208, 301)
 STEPS_TO_CAPTURE = 3  # a shape runs eagerly, is captured, and is replayed
+MAX_WAIT_SECONDS = 600  # for a reply, which may include compiling
 MAX_NEW_TOKENS = STEPS_TO_CAPTURE * CROWD.bit_length() + 1
 
 
@@ -27,25 +29,26 @@ def warm_up_generate(model: PreTrainedModel) -> None:
 
 def warm_up_batch(model: PreTrainedModel, manager: ContinuousBatchingManager) -> None:
     """Answer a crowd of which half leaves every few steps, since each power of two has a graph of its own."""
-    lengths = _prompt_lengths(model)
-    if not lengths:
-        return
-    vocab_size = model.config.get_text_config().vocab_size
     for number in range(CROWD):
-        prompt = [number % vocab_size] * lengths[number % len(lengths)]
         new_tokens = MAX_NEW_TOKENS - STEPS_TO_CAPTURE * number.bit_length()
-        manager.add_request(prompt, f"warm-up {number}", max_new_tokens=new_tokens, eos_token_id=-1)
-
+        manager.add_request([0] * CROWD_PROMPT_TOKENS, max_new_tokens=new_tokens, eos_token_id=-1)
     manager.start()
-    errors = []
-    while len(errors) < CROWD and manager.is_running():
-        result = manager.get_result(timeout=1)
-        if result is not None:
-            errors.append(result.error)
-    if not manager.is_running() or any(errors):
-        manager.stop(hard_stop=True)
-        raise RuntimeError(manager.background_thread_status.fatal_error or next(filter(None, errors), "It stopped."))
+    _wait_for_replies(manager, CROWD)
+
+    lengths = _prompt_lengths(model)
+    for length in lengths:
+        manager.add_request([0] * length, max_new_tokens=1, eos_token_id=-1)
+    _wait_for_replies(manager, len(lengths))
     manager.stop(keep_for_next_session=True)
+
+
+def _wait_for_replies(manager: ContinuousBatchingManager, count: int) -> None:
+    for _ in range(count):
+        result = manager.get_result(timeout=MAX_WAIT_SECONDS)
+        if result is None or result.error:
+            cause = manager.background_thread_status.fatal_error or (result.error if result else "It gave no reply.")
+            manager.stop(hard_stop=True)
+            raise RuntimeError(cause)
 
 
 def _prompt_lengths(model: PreTrainedModel) -> list[int]:

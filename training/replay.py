@@ -5,10 +5,9 @@ fits one shape of inputs, so batches are padded on the right, where a causal mod
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -66,8 +65,15 @@ class LossGraphs:
         result = self.graphs.run(partial(self._differentiate, function), inputs, name)
         if self.graphs.has_failed:
             self.turn_off()
-        gradients = [self.gradients[weight] for weight in result.used_weights]
-        return _WithGradients.apply(result.loss, gradients, *result.used_weights)
+        # The loss is not linked to the weights. A link that outlived its step would make the next capture fail.
+        loss = result.loss.clone().requires_grad_()
+        loss.register_hook(partial(self._add_gradients, result.used_weights))
+        return loss
+
+    def _add_gradients(self, weights: list[nn.Parameter], scale: Tensor) -> None:
+        scaled = torch._foreach_mul([self.gradients[weight] for weight in weights], scale)
+        for weight, gradient in zip(weights, scaled, strict=True):
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
 
     def turn_off(self) -> None:
         """Free the graphs' memory, and capture no more."""
@@ -77,9 +83,8 @@ class LossGraphs:
         return self.is_on and inputs["input_ids"].numel() <= MAX_REPLAYED_TOKENS
 
     def _differentiate(self, function: LossFunction, inputs: Inputs) -> _Result:
-        with _refusing_to_wait():
-            loss = function(inputs)
-            gradients = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        loss = function(inputs)
+        gradients = torch.autograd.grad(loss, self.weights, allow_unused=True)
         used_weights = []
         for weight, gradient in zip(self.weights, gradients, strict=True):
             if gradient is None:
@@ -91,19 +96,6 @@ class LossGraphs:
         return _Result(loss.detach(), used_weights)
 
 
-class _WithGradients(torch.autograd.Function):
-    """A loss whose gradients with respect to some weights are known already."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, loss_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *torch._foreach_mul(ctx.gradients, loss_gradient)
-
-
 def _suits_graphs(model: PreTrainedModel) -> bool:
     if not fast_paths_on() or not can_capture(model) or getattr(model, "is_quantized", False):
         return False
@@ -112,17 +104,3 @@ def _suits_graphs(model: PreTrainedModel) -> bool:
     # Our own families plan their attention on the CPU.
     configs = [host_of(model.config), *(seam.donor_config for seam in seams_of(model.config))]
     return not any(map(is_own_config, configs))
-
-
-@contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """In a capture, make PyTorch refuse to wait for the GPU. If CUDA had to refuse, dropout would fail ever after."""
-    if not torch.cuda.is_available() or not torch.cuda.is_current_stream_capturing():
-        yield
-        return
-    mode = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # "error". The public function would warn that it is a prototype
-    try:
-        yield
-    finally:
-        torch._C._cuda_set_sync_debug_mode(mode)

@@ -187,6 +187,7 @@ class LeanTrainer(Trainer):
         # gradients along with those of the batches.
         for penalty in self.objective.penalties(self.state.global_step, self.graphs):
             self.accelerator.backward(penalty)
+            del penalty  # while it lives, the weights' gradients are tied to this stream, and no graph can be captured
         losses = []
         for batch in batches:
             losses.append(super().training_step(model, batch, step_labels))

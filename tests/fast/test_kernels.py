@@ -197,7 +197,19 @@ def test_the_kernels_compile_for_older_cards_and_fit_their_shared_memory(capabil
         sys.executable, SCRIPTS / "compile_kernels.py", capability, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""
     )
     used = [line.split() for line in said.splitlines()]
-    files = "rows", "rotate", "decode", "attend", "convolve", "delta", "delta_step", "routing", "experts", "int8"
+    files = (
+        "rows",
+        "rotate",
+        "decode",
+        "attend",
+        "convolve",
+        "delta",
+        "delta_step",
+        "routing",
+        "experts",
+        "int8",
+        "vote",
+    )
     sources = [ROOT / "fast" / f"kernel_{name}.py" for name in files]
     assert {name for name, _ in used} == {
         x for path in sources for x in re.findall(r"def (_\w+_kernel)", path.read_text())

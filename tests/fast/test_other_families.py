@@ -122,21 +122,16 @@ def test_a_layer_with_a_tensor_of_its_own_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("config", "is_captured"),
+    "config",
     [
-        # It would count back from the last of the slots, and not from the last token.
-        (
-            tf.GPTNeoConfig(
-                **tiny.TOKENS, hidden_size=32, num_layers=2, attention_types=[[["local"], 2]], window_size=4
-            ),
-            False,
-        ),
-        (tf.Lfm2Config(**SIZES, layer_types=["conv", "conv"]), True),  # it has no keys at all
+        # Its window would count back from the last of the slots, and not from the last token.
+        tf.GPTNeoConfig(**tiny.TOKENS, hidden_size=32, num_layers=2, attention_types=[[["local"], 2]], window_size=4),
+        tf.Mamba2Config(**SIZES, num_heads=8, head_dim=16, n_groups=1, chunk_size=8),  # it has no keys at all
     ],
-    ids=lambda value: getattr(value, "model_type", ""),
+    ids=lambda config: config.model_type,
 )
-def test_graphs_change_nothing_in_a_family_without_the_usual_attention(config, is_captured, captures):
+def test_a_family_without_the_usual_attention_decodes_eagerly(config, captures):
     ours, stock = with_stock_twin(config)
     options = OPTIONS | {"input_ids": tiny.ids(1, 9).to(DEVICE), "max_new_tokens": 9}
     tiny.close(ours.generate(**options).logits, stock.generate(**options).logits, TOLERANCE)
-    assert bool(captures) == is_captured
+    assert not captures

@@ -7,7 +7,8 @@ from torch._subclasses import FakeTensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from oblivion.fast import chunks, masks
+from oblivion import modeling_oblivion
+from oblivion.fast import chunks, graph_capture, graphs, masks
 
 
 def errors(got, want):
@@ -97,3 +98,28 @@ def test_an_expert_block(compiled, monkeypatch, hopper):
     few_tokens = {"_logits_kernel", "_up_kernel", "_down_kernel"}
     assert launched == many_tokens | few_tokens
     assert errors(*results).max() < 0.02
+
+
+def test_a_step_that_cannot_be_captured_runs_eagerly_and_sampling_still_works():
+    steps = graph_capture.StepGraphs()
+    inputs = {"input_ids": torch.ones(3, device="cuda")}
+    steps.run(lambda inputs: inputs["input_ids"].sum().item(), inputs)
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert steps.run(lambda inputs: inputs["input_ids"].sum().item(), inputs) == 3
+    assert torch.rand(2, device="cuda").unique().numel() == 2
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_donor_that_runs_beside_its_host_gives_the_logits_that_it_does_after_it(rows, monkeypatch):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
+    donors = [{"name": name, "donor_config": tiny.llama(**sizes)} for name in ("first", "second")]
+    model = tiny.fusion(tiny.llama(**sizes), *donors, head={}).to("cuda", torch.bfloat16)
+    options = {"max_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    ids = tiny.ids(rows, 9).cuda()
+    joined = spy(monkeypatch, modeling_oblivion.SeamCall, "join_donors")
+    beside = model.generate(ids, **options)
+    assert len(joined) < 5  # so the later steps were replayed
+
+    graphs.kept_workspaces.clear()
+    monkeypatch.setattr(model.base_model, "branch_class", None)
+    assert torch.stack(beside.logits).equal(torch.stack(model.generate(ids, **options).logits))

@@ -22,6 +22,7 @@ from oblivion.fast import (
     kernel_rotate,
     kernel_routing,
     kernel_rows,
+    kernel_vote,
 )
 
 
@@ -84,6 +85,9 @@ def compile_inference_kernels():
         kernel_decode.project(zeros(1, 9728), matrix(9728), residual=kernel_rows.Residual(zeros(1, 16), 0.5))
     for tokens in (2, 64):
         kernel_int8.int8_linear(zeros(tokens, 2560), int8_matrix(2560))
+    tables = torch.zeros(3, 151_936, dtype=torch.int32)
+    ratio, _ = kernel_vote.compare_predictions(zeros(1, 151_936), zeros(1, 128_256), *tables, 1e-15)
+    kernel_vote.mix_ballot(zeros(1, 151_936), ratio, torch.zeros(1, 1))
     kernel_routing.choose_by_softmax(zeros(1, 128), 8, normalise=True)
     logits = kernel_routing.few_token_logits(zeros(1, 4096), zeros(288, 4096))
     kernel_routing.choose_experts(logits, torch.zeros(288), 8, 3.0)
