@@ -30,6 +30,7 @@ OPTIONAL_PARTS = {
     "list_fast_paths": "fast.install",
     "GraphDecoder": "fast.graphs",
     "BatchGraphs": "fast.graph_batch",
+    "TextVotes": "fast.graph_text",
     "prefer_backend": "fast.sdpa",
     "REPLACEMENTS": "fast.modules",
     "FastAttention": "fast.attention",

@@ -327,6 +327,8 @@ class OblivionConfig(NestedConfig):
         parts = super().optional_parts()
         if self.has_votes:
             parts += ["adapt_trl_forward", "Branch", "FastVote"]
+        if self.reads_text:
+            parts.append("TextVotes")
         return parts
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:

@@ -2,19 +2,19 @@
 
 The host is the stock Transformers model, unchanged. One call runs in four steps:
 
-1. Just before the host's layers, each whole donor reads the tokens, or the text that they spell.
+1. Just before the host's layers, each whole donor that reads the host's tokens does so.
 2. The host runs its layers. A forward hook after a layer lets each seam that writes there add to the residual stream.
-3. The host's head makes logits.
-4. Each donor that votes mixes its own prediction into them.
+3. Each donor that reads the text in its own tokens does so.
+4. The host's head makes logits, and each donor that votes mixes its own prediction into them.
 
 Every seam has a gate, which scales what it does, and which a call may set. With all gates at 0, the fusion is its host.
-`OblivionModel` is the body (steps 1 and 2), and `OblivionForCausalLM` adds the head and the loss.
+`OblivionModel` is the body (steps 1 to 3), and `OblivionForCausalLM` adds the head and the loss.
 """
 
 import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -38,8 +38,9 @@ from .configuration_oblivion import BEFORE_FIRST_LAYER, OblivionConfig
 from .oblivion_block import LayerInputs, LayerOutput, with_input_stream, with_stream
 from .oblivion_cache import FusionCache
 from .oblivion_seam import Gate, Seam, gate_to
-from .oblivion_text import SILENT, DonorText, host_documents
+from .oblivion_text import SILENT, HostDocument, host_documents
 from .oblivion_tokens import HostTokens, default_positions, find_media, mark_after_media, nearest_ids
+from .oblivion_tree import StepRunner
 from .oblivion_vote import LOGIT_COPIES, Vote, VoteInputs, mix_votes
 
 # What `oblivion fuse --calibrate` measures for `oblivion train`. In its own folder, no loader takes it for weights.
@@ -87,7 +88,6 @@ class SeamCall:
         self.stack_inputs = stack_inputs
         self.tokens = tokens
         self.donor_states: dict[str, Tensor] = {}  # each whole donor's final hidden states
-        self.texts: dict[str, DonorText] = {}  # what each donor that reads text made of it
         self.hooks_reached = 0
         self.branch_class = branch_class
         self.open_branches: list[Any] = []
@@ -123,20 +123,6 @@ class SeamCall:
         while self.open_branches:
             self.open_branches.pop().join()
 
-    def run_text_donors(self, columns: slice | Tensor, cache: FusionCache | None) -> None:
-        """Run each donor that reads text, for the votes at `columns`. Where one has no say, its gate is closed."""
-        readers = {name: seam.text for name, seam in self.seams.items() if name in self.gates and seam.text is not None}
-        if self.tokens is None or not readers:
-            return
-        id_layer = None if cache is None else cache.id_layer
-        documents = host_documents(self.tokens, self.stack_inputs["attention_mask"], columns, id_layer)
-        for name, reader in readers.items():
-            seam = self.seams[name]
-            tree = None if cache is None else cache.tree(seam.config)
-            self.donor_states[name], self.texts[name] = reader.read(seam.block, documents, self.tokens.ids.shape, tree)
-            has_say = self.texts[name].index != SILENT
-            self.gates[name] = gate_to(self.gates[name], has_say.device) * has_say
-
     def write(self, name: str, stream: Tensor) -> Tensor:
         """The host's residual stream after the seam `name`."""
         self.hooks_reached += 1
@@ -158,18 +144,46 @@ class SeamCall:
         return torch.where(after_media, stream.to(written.device), written)
 
     def vote_inputs(self, host_states: Tensor) -> VoteInputs | None:
-        """All that the votes read, on the device and in the dtype of `host_states`. None if no donor voted."""
-        voters = [name for name, seam in self.seams.items() if seam.config.votes and name in self.donor_states]
+        """What the votes read, on the device and in the dtype of `host_states`. None if no donor votes.
+
+        A donor that reads text has only its gate there, until `add_text_donors` has run it.
+        """
+        voters = [name for name, seam in self.seams.items() if seam.config.votes and name in self.gates]
+        have_run = [name for name in voters if name in self.donor_states]
         if self.tokens is None or not voters:
             return None
         ones = host_states.new_ones(*host_states.shape[:2], 1)
         return VoteInputs(
             host_states=host_states,
-            donor_states={name: self.donor_states[name].to(host_states) for name in voters},
+            donor_states={name: self.donor_states[name].to(host_states) for name in have_run},
             gates={name: (ones * gate_to(self.gates[name], ones.device)).to(ones) for name in voters},
             after_media=self.tokens.after_media[..., None].to(host_states.device),
-            texts=self.texts,
         )
+
+
+def add_text_donors(
+    inputs: VoteInputs,
+    seams: Mapping[str, Seam],
+    documents: list[HostDocument],
+    cache: FusionCache | None,
+    step_runners: Mapping[str, StepRunner] | None = None,
+) -> VoteInputs:
+    """Run each donor that reads text and whose gate is open. At a token where one has no say, its gate is closed."""
+    host_states = inputs.host_states
+    donor_states = {}
+    gates = dict(inputs.gates)
+    texts = {}
+    for name in inputs.gates:
+        seam = seams[name]
+        if seam.text is None:
+            donor_states[name] = inputs.donor_states[name]
+            continue
+        tree = None if cache is None else cache.tree(seam.config)
+        run_step = None if step_runners is None else step_runners[name]
+        states, texts[name] = seam.text.read(seam.block, documents, host_states.shape[:2], tree, run_step)
+        donor_states[name] = states.to(host_states)
+        gates[name] = gates[name] * (texts[name].index != SILENT).to(host_states.device, non_blocking=True)
+    return replace(inputs, donor_states=donor_states, gates=gates, texts=texts)
 
 
 # The hooks on the host. Each does nothing without a `seam_call`, so `model.host` can still be called on its own.
@@ -290,11 +304,13 @@ class OblivionModel(nn.Module):
         gates: Gates | None = None,
         logits_to_keep: int | Tensor = 1,
         votes_to_keep: int | Tensor = 0,
+        runs_text_donors: bool = True,
         **kwargs: Any,
     ) -> FusionOutput:
         """Run the host with its seams. The host runs whole, since only its own `forward` knows its arguments.
 
-        `votes_to_keep` names, as `logits_to_keep` does, the only tokens at which the caller will apply the votes.
+        `votes_to_keep` names, as `logits_to_keep` does, the only tokens at which the caller will apply the votes. A
+        caller that replays this as a CUDA graph sets `runs_text_donors` to False, and then calls `add_text_donors`.
         """
         if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
             raise ValueError("A fusion takes a 2D attention_mask, from which the host and each block build their own.")
@@ -322,9 +338,6 @@ class OblivionModel(nn.Module):
         stack_inputs.update(attention_mask=attention_mask, position_ids=positions)
         fusion_cache = None if cache is None else FusionCache(cache, self.config)
         call = self._start_call(inputs, gates, stack_inputs, fusion_cache)
-        call.run_text_donors(
-            slice(-votes_to_keep, None) if isinstance(votes_to_keep, int) else votes_to_keep, fusion_cache
-        )
         output = self.host(
             input_ids=input_ids,
             inputs_embeds=inputs_embeds,
@@ -346,6 +359,8 @@ class OblivionModel(nn.Module):
             states = states + zero
             output.logits = output.logits + zero
         vote_inputs = call.vote_inputs(states)
+        if vote_inputs is not None and runs_text_donors:
+            vote_inputs = self._with_text_donors(vote_inputs, call, votes_to_keep, fusion_cache)
         return FusionOutput(
             last_hidden_state=states if vote_inputs is None else None,
             cache=cache,
@@ -355,6 +370,18 @@ class OblivionModel(nn.Module):
             vote_inputs=vote_inputs,
             host_output=output,
         )
+
+    def _with_text_donors(
+        self, inputs: VoteInputs, call: SeamCall, votes_to_keep: int | Tensor, cache: FusionCache | None
+    ) -> VoteInputs:
+        if call.tokens is None or not any(self.seams[name].text is not None for name in inputs.gates):
+            return inputs
+        columns = slice(-votes_to_keep, None) if isinstance(votes_to_keep, int) else votes_to_keep
+        id_layer = None if cache is None else cache.id_layer
+        attention_mask = call.stack_inputs["attention_mask"]
+        documents = host_documents(call.tokens.ids, call.tokens.positions, attention_mask, columns, id_layer)
+        inputs = add_text_donors(inputs, self.seams, documents, cache)
+        return inputs.map(lambda tensor: tensor.to(inputs.host_states.device))
 
     def _add_document_bounds(self, kwargs: dict[str, Any], positions: Tensor | None, rows: int) -> None:
         """Add the bounds of packed documents if the host or a donor runs flash-attn, unless the caller gave them."""

@@ -131,6 +131,9 @@ class Translator:
         self.prompt_lock = threading.Lock()  # Transformers changes a tokenizer's settings as it calls it
         self.text_tokenizer = continuing_tokenizer(tables.donor_tokenizer)
 
+        self.host_symbols = np.array(tables.host_symbols, dtype=object)
+        self.host_symbol_counts = np.array([len(symbols) for symbols in tables.host_symbols])
+        self.host_byte_counts = [len(bytes_of(symbols)) for symbols in tables.host_symbols]
         self.spellings = [bytes_of(symbols) for symbols in tables.donor_symbols]
         self.id_of_spelling = {spelling: token_id for token_id, spelling in enumerate(self.spellings) if spelling}
         # In this order, the tokens that begin with given bytes lie next to each other.
@@ -144,22 +147,21 @@ class Translator:
         self._chunk = lru_cache(4096)(self._encode_bytes)
         self._endings = lru_cache(16384)(self._find_endings)
 
-    def read(self, host_ids: Sequence[int], positions: Sequence[int]) -> list[Reading | None]:
+    def read(self, host_ids: np.ndarray, positions: Sequence[int]) -> list[Reading | None]:
         """For each of `positions` in one document, the reading of all up to and with that token.
 
         It is None where the donor has no say, as in a user's turn.
         """
-        known = self.tables.host_symbols
-        spelt = [known[min(token_id, len(known) - 1)] for token_id in host_ids]
-        ends = np.cumsum([len(symbols) for symbols in spelt])
-        symbols = "".join(spelt)
+        known_ids = np.minimum(host_ids, len(self.host_symbols) - 1)  # the last entry serves tokens added later
+        ends = self.host_symbol_counts[known_ids].cumsum()
+        symbols = "".join(self.host_symbols[known_ids].tolist())
         readings = []
         for position in positions:
             open_text = self.host_format.open_text(symbols[: ends[position]])
-            readings.append(None if open_text is None else self._read_text(open_text, host_ids, position))
+            readings.append(None if open_text is None else self._read_text(open_text, known_ids[: position + 1]))
         return readings
 
-    def _read_text(self, open_text: OpenText, host_ids: Sequence[int], position: int) -> Reading | None:
+    def _read_text(self, open_text: OpenText, host_ids: np.ndarray) -> Reading | None:
         if open_text.history is None:
             prompt = tuple(self.tables.donor_bos)
             donor_adds_space = self.tables.donor_space_before_document
@@ -179,12 +181,14 @@ class Translator:
             text = b" " + text
 
         stem, tail = self._split_off_stem(prompt, text)
-        steps = self._last_steps(host_ids, position, len(open_text.text))
         tokens = self._encode_bytes(tail)
         if not stem and not tokens:
             return None
+        contexts = self._contexts(tail, tokens)
+        longest_reach = max(map(len, contexts.values())) + 1
+        steps = self._last_steps(host_ids, min(len(open_text.text), CHUNK_BYTES, longest_reach))
         covers = []
-        for context, overhang in self._contexts(tail, tokens).items():
+        for context, overhang in contexts.items():
             if not stem and not context:  # a donor without BOS predicts no first token
                 continue
             if not overhang:
@@ -206,15 +210,14 @@ class Translator:
             start = chunk_end.start()
         return stem, text[start:]
 
-    def _last_steps(self, host_ids: Sequence[int], position: int, text_bytes: int) -> list[HostStep]:
-        """The host's tokens that spell the end of the text, from the last backwards."""
+    def _last_steps(self, host_ids: np.ndarray, max_distance: int) -> list[HostStep]:
+        """The host's tokens that spell up to so many bytes at the end of the text, from the last backwards."""
         steps = []
         distance = 0
-        for index in range(position, -1, -1):
-            token_id = min(host_ids[index], len(self.tables.host_symbols) - 1)
-            length = len(bytes_of(self.tables.host_symbols[token_id]))
+        for token_id in host_ids[::-1]:
+            length = self.host_byte_counts[token_id]
             distance += length
-            if distance > min(text_bytes, CHUNK_BYTES):
+            if distance > max_distance:
                 break
             if length:
                 steps.append(HostStep(distance, self.tables.host_groups[token_id]))

@@ -12,8 +12,9 @@ This file joins them, and sums the covers' probabilities by group of host tokens
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,22 +25,22 @@ from transformers import PreTrainedModel, initialization
 from transformers.cache_utils import CacheLayerMixin
 
 from .configuration_oblivion import SeamConfig
-from .oblivion_covers import Endings, Reading, TextTables, TokenIds, Translator
-from .oblivion_tokens import HostTokens
-from .oblivion_tree import ROOT, TokenTree, TreeCache, cached_final_states, final_states
+from .oblivion_covers import Endings, Reading, TextTables, Translator
+from .oblivion_tree import ROOT, StepRunner, TokenTree, TreeCache, as_indices, cached_final_states, final_states
 
 SILENT = 0  # the index, in `DonorText.covers`, for a token at which the donor has no say
 # In a cache, a token id is stored as digits in this base, which half precision holds exactly.
 ID_BASE = 128
 ID_DIGITS = 3
 MIN_PROBABILITY = 1e-30
+NO_IDS = np.zeros(0, dtype=np.int64)
 
 
 class HostDocument(NamedTuple):
     """One document of a call: a row, or a part of a packed row."""
 
     row: int
-    ids: list[int]  # with the cached tokens, and without padding
+    ids: np.ndarray  # with the cached tokens, and without padding
     position_of_column: dict[int, int]  # for each column of the call at which a vote is wanted, its place in `ids`
 
 
@@ -89,10 +90,8 @@ class DonorText:
         # State 0 is always taken, so that the head runs, and gets a gradient, on every rank.
         needed = sorted({0, *(cover.state for cover in covers), *(s.state for cover in covers for s in cover.steps)})
         row_of = {state: row for row, state in enumerate(needed)}
-        probs = head(self.states[needed]).softmax(-1, torch.float32)
-
-        def indices(values: Any) -> Tensor:
-            return torch.as_tensor(np.asarray(values, dtype=np.int64), device=probs.device)
+        probs = head(self.states[as_indices(needed, self.states.device)]).softmax(-1, torch.float32)
+        indices = partial(as_indices, device=probs.device)
 
         tokens = len(covers_by_token)
         token_of = np.repeat(np.arange(tokens), [len(token_covers) for token_covers in covers_by_token])
@@ -126,11 +125,13 @@ class DonorText:
         endings = [cover.endings for cover in covers if cover.endings is not None]
         if not endings:
             return by_group
-        cover_of = np.repeat(np.flatnonzero(~is_complete), [len(ending.token_ids) for ending in endings])
+        counts = [len(ending.token_ids) for ending in endings]
+        cover_of = indices(np.flatnonzero(~is_complete)).repeat_interleave(indices(counts), output_size=sum(counts))
         ending_tokens = indices(np.concatenate([ending.token_ids for ending in endings]))
         ending_groups = indices(np.concatenate([ending.groups for ending in endings]))
-        ending_probs = probs[indices(context_row[cover_of]), ending_tokens] * weights[indices(cover_of)]
-        return by_group.index_put_((indices(token_of[cover_of]), ending_groups), ending_probs, accumulate=True)
+        ending_probs = probs[indices(context_row)[cover_of], ending_tokens] * weights[cover_of]
+        places = indices(token_of)[cover_of] * by_group.shape[1] + ending_groups
+        return by_group.flatten().scatter_add(0, places, ending_probs).view_as(by_group)
 
 
 # Kept outside the modules, so that those can still be copied and pickled.
@@ -168,12 +169,18 @@ class TextReader(nn.Module):
 
     @torch.compiler.disable
     def read(
-        self, block: PreTrainedModel, documents: list[HostDocument], shape: torch.Size, cache: TreeCache | None
+        self,
+        block: PreTrainedModel,
+        documents: list[HostDocument],
+        shape: torch.Size,
+        cache: TreeCache | None,
+        run_step: StepRunner | None = None,
     ) -> tuple[Tensor, DonorText]:
         """Run the donor's stack `block` for a call of `shape` [rows, tokens].
 
         Returns:
-            The donor's final hidden state at the end of the text so far, [rows, tokens, width], and its covers.
+            The donor's final hidden state at the end of the text so far, [rows, tokens, width], and its covers. Their
+            `index` is on the CPU.
         """
         # What is cached has no gradient, and Transformers drops a cache from layers that it recomputes in training.
         is_learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in block.parameters())
@@ -198,9 +205,9 @@ class TextReader(nn.Module):
             placer.state_of(tree.extend(ROOT, [0]))
 
         rows = [list(states) for states in placer.documents if states]
-        states = final_states(block, tree, rows) if cache is None else cached_final_states(block, cache, rows)
-        text = DonorText(states, placer.covers, torch.from_numpy(index)[..., None].to(states.device))
-        return states[torch.from_numpy(last_state).to(states.device)], text
+        states = final_states(block, tree, rows) if cache is None else cached_final_states(block, cache, rows, run_step)
+        text = DonorText(states, placer.covers, torch.from_numpy(index)[..., None])
+        return states[as_indices(last_state, states.device)], text
 
     def _readings(self, document: HostDocument) -> Iterator[tuple[int, Reading]]:
         """The columns at which the donor has a say, each with its reading. It has none past the end of its context."""
@@ -221,7 +228,6 @@ class _Placer:
         self.covers: list[list[PlacedCover]] = [[]]  # the first is for `SILENT`
         self.documents: list[dict[int, int]] = []  # for each, the number of each needed node's state
         self.state_count = 0
-        self.stem_nodes: dict[TokenIds, int] = {}
 
     def start_document(self) -> None:
         self.documents.append({})
@@ -235,9 +241,7 @@ class _Placer:
 
     def add(self, reading: Reading) -> int:
         """Place the reading's covers, and return the state at the end of its text."""
-        if reading.stem not in self.stem_nodes:
-            self.stem_nodes[reading.stem] = self.tree.extend(ROOT, reading.stem)
-        stem_node = self.stem_nodes[reading.stem]
+        stem_node = self.tree.find_stem(reading.stem)
         shared = os.path.commonprefix([cover.context for cover in reading.covers])  # noqa: RUF071
         fork = self.tree.extend(stem_node, shared)
 
@@ -251,15 +255,20 @@ class _Placer:
                 node = self.tree.extend(node, [token])
             placed.append(PlacedCover(steps, self.state_of(node), cover.endings))
         self.covers.append(placed)
+        if reading.tokens[: len(shared)] == shared:
+            return self.state_of(self.tree.extend(fork, reading.tokens[len(shared) :]))
         return self.state_of(self.tree.extend(stem_node, reading.tokens))
 
 
 @torch.compiler.disable
 def host_documents(
-    tokens: HostTokens, attention_mask: Tensor | None, wanted_columns: slice | Tensor, id_layer: CacheLayerMixin | None
+    ids: Tensor,
+    positions: Tensor,
+    attention_mask: Tensor | None,
+    wanted_columns: slice | Tensor,
+    id_layer: CacheLayerMixin | None,
 ) -> list[HostDocument]:
     """The documents of a call. With a cache, this also adds the call's tokens to its `id_layer`."""
-    ids = tokens.ids
     is_real = torch.ones_like(ids, dtype=torch.bool)
     if attention_mask is not None:
         is_real = attention_mask[:, -ids.shape[1] :].to(ids.device).bool()
@@ -267,10 +276,10 @@ def host_documents(
 
     wanted = set(torch.arange(ids.shape[1], device=ids.device)[wanted_columns].tolist())
     documents = []
-    rows = zip(ids.tolist(), tokens.positions.tolist(), is_real.tolist(), strict=True)
+    rows = zip(ids.tolist(), positions.expand_as(ids).tolist(), is_real.tolist(), strict=True)
     for row, (row_ids, row_positions, row_is_real) in enumerate(rows):
         columns = [column for column, real in enumerate(row_is_real) if real]
-        past = [] if all_ids is None else all_ids[row][: len(all_ids[row]) - len(columns)]
+        past = NO_IDS if all_ids is None else all_ids[row][: len(all_ids[row]) - len(columns)]
         # In a packed row, each document's positions start again from 0.
         starts = [index for index, column in enumerate(columns) if index == 0 or row_positions[column] == 0]
         for start, end in pairwise([*starts, len(columns)]):
@@ -278,12 +287,15 @@ def host_documents(
             position_of_column = {
                 column: len(past) + index for index, column in enumerate(own_columns) if column in wanted
             }
-            documents.append(HostDocument(row, past + [row_ids[column] for column in own_columns], position_of_column))
-            past = []
+            own_ids = [row_ids[column] for column in own_columns]
+            documents.append(HostDocument(row, np.concatenate([past, own_ids]), position_of_column))
+            past = NO_IDS
     return documents
 
 
-def _record_ids(ids: Tensor, is_real: Tensor, attention_mask: Tensor | None, layer: CacheLayerMixin) -> list[list[int]]:
+def _record_ids(
+    ids: Tensor, is_real: Tensor, attention_mask: Tensor | None, layer: CacheLayerMixin
+) -> list[np.ndarray]:
     """Add `ids` to the cache, and return all of each row's tokens so far, without padding.
 
     They are stored as the keys of one head, which every kind of cache can crop, reorder and page. A key holds the id
@@ -295,4 +307,4 @@ def _record_ids(ids: Tensor, is_real: Tensor, attention_mask: Tensor | None, lay
     numbers = (stored[:, 0].long() * place_values).sum(-1)
     if attention_mask is not None and attention_mask.shape[1] == numbers.shape[1]:  # batching pads with real tokens
         numbers = numbers * attention_mask.to(numbers.device).bool()
-    return [[number - 1 for number in row if number] for row in numbers.tolist()]
+    return [row[row != 0] - 1 for row in numbers.cpu().numpy()]

@@ -10,7 +10,7 @@ nothing here has to follow when `generate` reorders beams or takes drafts back.
 import copy
 from bisect import bisect_left
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ MAX_PADDING_FACTOR = 2
 MAX_STEP_NODES = 16  # rows with no more new nodes than this are decoding, and always share a call
 REMEMBERED_CALLS = 64  # a node that none of the last calls needed may be dropped
 MIN_NODES_TO_PRUNE = 8192
+REMEMBERED_PATHS = 1024
+SPARE_NODES = 512  # a store has room for twice its nodes and so many more, since graphs must follow it when it grows
 SNAPSHOT_EVERY = 8  # tokens
 SPARE_SNAPSHOTS = 8
 # Their selective scan starts from the cached state only when it is given a single token.
@@ -44,6 +46,9 @@ class TokenTree:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.children: dict[tuple[int, int], int] = {}  # by parent and token
+        # Both spare a step of decoding the walk along a whole row.
+        self._stems: OrderedDict[tuple[int, ...], int] = OrderedDict()
+        self._paths: OrderedDict[int, np.ndarray] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self.parents)
@@ -60,6 +65,25 @@ class TokenTree:
                 self.positions.append(0 if node == ROOT else self.positions[node] + 1)
             node = child
         return node
+
+    def find_stem(self, tokens: tuple[int, ...]) -> int:
+        """`extend` from the root, for tokens that are likely to come again."""
+        if tokens not in self._stems:
+            _remember(self._stems, tokens, self.extend(ROOT, tokens))
+        return self._stems[tokens]
+
+    def path(self, node: int) -> np.ndarray:
+        """The nodes that lead to `node`, and then itself. It is quick if that of a near ancestor was asked for."""
+        backwards = []
+        ancestor = node
+        while ancestor != ROOT and ancestor not in self._paths:
+            backwards.append(ancestor)
+            ancestor = self.parents[ancestor]
+        path = np.array(backwards[::-1], dtype=np.int32)
+        if ancestor != ROOT:
+            path = np.concatenate([self._paths[ancestor], path])
+        _remember(self._paths, node, path)
+        return path
 
     def with_ancestors(self, nodes: Iterable[int]) -> list[int]:
         """`nodes` and all that lead to them, in order."""
@@ -84,6 +108,17 @@ class TokenTree:
         return visible
 
 
+def _remember(recent: OrderedDict, key: object, value: object) -> None:
+    recent[key] = value
+    if len(recent) > REMEMBERED_PATHS:
+        recent.popitem(last=False)
+
+
+def as_indices(values: Any, device: torch.device) -> Tensor:
+    """Whole numbers as a tensor on `device`. The copy does not wait for the work that is queued there."""
+    return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device, non_blocking=True)
+
+
 class NodeStore:
     """One tensor for each node, in a buffer that doubles as it fills."""
 
@@ -92,24 +127,32 @@ class NodeStore:
 
     def write(self, nodes: Tensor, values: Tensor, tree_size: int) -> None:
         """Store `values`, [len(nodes), ...], and make room for `tree_size` nodes."""
-        if self.buffer is None or len(self.buffer) < tree_size:
-            larger = values.new_zeros(2 * tree_size, *values.shape[1:])
-            if self.buffer is not None:
-                larger[: len(self.buffer)] = self.buffer
+        if self.buffer is None:
+            self.buffer = values.new_zeros(0, *values.shape[1:])
+        self.reserve(tree_size)[nodes.to(values.device, non_blocking=True)] = values
+
+    def reserve(self, tree_size: int) -> Tensor:
+        """The buffer, ready to be written to, with room for `tree_size` nodes."""
+        assert self.buffer is not None
+        if len(self.buffer) < tree_size:
+            larger = self.buffer.new_zeros(2 * tree_size + SPARE_NODES, *self.buffer.shape[1:])
+            larger[: len(self.buffer)] = self.buffer
             self.buffer = larger
         if self.buffer.is_inference() and not torch.is_inference_mode_enabled():
             self.buffer = self.buffer.clone()  # PyTorch lets such a tensor change only in that mode
-        self.buffer[nodes.to(values.device)] = values
+        return self.buffer
 
     def read(self, nodes: Tensor) -> Tensor:
         """[*nodes.shape, ...]."""
         assert self.buffer is not None
-        return self.buffer.index_select(0, nodes.flatten().to(self.buffer.device)).unflatten(0, nodes.shape)
+        return self.buffer.index_select(0, nodes.flatten().to(self.buffer.device, non_blocking=True)).unflatten(
+            0, nodes.shape
+        )
 
     def keep(self, nodes: Tensor) -> None:
         """Keep only these nodes, renumbered from 0."""
         if self.buffer is not None:
-            self.buffer = self.read(nodes)
+            self.reserve(0)[: len(nodes)] = self.read(nodes)
 
 
 class TreeCache:
@@ -152,6 +195,10 @@ class TreeCache:
         self.size_to_prune_at = max(MIN_NODES_TO_PRUNE, 2 * len(kept))
 
 
+# Gives the final hidden states of a tree's few newest nodes, and stores their keys. fast/graph_text.py has one.
+StepRunner = Callable[[PreTrainedModel, TreeCache, range], Tensor]
+
+
 def final_states(block: PreTrainedModel, tree: TokenTree, rows: list[list[int]]) -> Tensor:
     """The final hidden states at the nodes of all `rows`, one after another, computed from nothing.
 
@@ -182,16 +229,18 @@ def final_states_by_path(block: PreTrainedModel, tree: TokenTree, nodes: list[in
 
 
 @torch.no_grad()
-def cached_final_states(block: PreTrainedModel, cache: TreeCache, rows: list[list[int]]) -> Tensor:
+def cached_final_states(
+    block: PreTrainedModel, cache: TreeCache, rows: list[list[int]], run_step: StepRunner | None = None
+) -> Tensor:
     """As `final_states`, computing only the nodes that `cache.tree` has gained."""
-    # After a call that failed, the tree may have nodes that are on none of these rows.
-    on_rows = [cache.tree.with_ancestors(row) for row in rows]
-    strays = set(range(cache.computed, len(cache.tree))).difference(*on_rows)
-    if strays:
-        on_rows.append(cache.tree.with_ancestors(strays))
-
-    if takes_tree_mask(block):
-        _compute_with_mask(block, cache, on_rows)
+    new_nodes = range(cache.computed, len(cache.tree))
+    is_step = bool(cache.keys) and 0 < len(new_nodes) <= max(MAX_STEP_NODES, FEW_NODES * len(rows))
+    if run_step is not None and is_step:
+        states = run_step(block, cache, new_nodes)
+        cache.states.write(torch.arange(new_nodes.start, new_nodes.stop), states, len(cache.tree))
+        cache.computed = len(cache.tree)
+    elif takes_tree_mask(block):
+        _compute_with_mask(block, cache, rows)
     else:
         _compute_from_snapshots(block, cache, max_snapshots=2 * len(rows) + SPARE_SNAPSHOTS)
     nodes = [node for row in rows for node in row]
@@ -221,6 +270,14 @@ class _Work(NamedTuple):
 
 def _compute_with_mask(block: PreTrainedModel, cache: TreeCache, rows: list[list[int]]) -> None:
     tree = cache.tree
+    if cache.computed == len(tree):
+        return
+    rows = [tree.with_ancestors(row) for row in rows]
+    # After a call that failed, the tree may have nodes that are on none of these rows.
+    strays = set(range(cache.computed, len(tree))).difference(*rows)
+    if strays:
+        rows.append(tree.with_ancestors(strays))
+
     while cache.computed < len(tree):
         end = min(cache.computed + NODES_PER_CALL, len(tree))
         for batch in _batches_of_like_size(_share_out(tree, rows, cache.computed, end)):

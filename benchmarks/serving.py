@@ -2,8 +2,10 @@
 
     python benchmarks/serving.py MODEL --clients 8 --prompt 20 100 --new 64
     python benchmarks/serving.py    # on a GPU: 64 clients of the cut in ordinary.py
+    python benchmarks/serving.py --tokenizers HOST DONOR    # the same for its vote, with these models' tokenizers
 
-Up to eight clients ask in turn, and then all at once. The same prompts also run as one padded batch in `generate`.
+All clients ask at once as soon as the server is ready, for several rounds, and then up to eight ask in turn. The same
+prompts also run as one padded batch in `generate`.
 With --requests N, that many short ones follow, and the server's memory is read as they go.
 """
 
@@ -23,8 +25,9 @@ import psutil
 import torch
 from harness import report
 from tokenizers import Tokenizer, models
-from transformers import TokenizersBackend
+from transformers import AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
+import oblivion
 from oblivion.checkpoints.loading import load_model
 from oblivion.checkpoints.source import Source
 
@@ -36,6 +39,19 @@ def save_ordinary(folder):
     for part in (build(shapes.qwen3(), CUT), TokenizersBackend(tokenizer_object=words)):
         part.save_pretrained(folder)
     return folder
+
+
+def save_vote(folder, tokenizer_names):
+    """With two different tokenizers, the donor reads text. Each vocabulary is as large as its tokenizer's."""
+    import shapes
+
+    parents = []
+    for config, name in zip((shapes.qwen3(), shapes.llama3_3b()), tokenizer_names, strict=True):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        config.vocab_size = len(tokenizer)
+        with torch.device("cuda"):
+            parents.append((AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokenizer))
+    return str(oblivion.fuse({"host": parents[0], "seams": [{"name": "donor", "donor": parents[1]}]}, f"{folder}/vote"))
 
 
 def padded_seconds(source, prompts, new):
@@ -52,9 +68,11 @@ def padded_seconds(source, prompts, new):
 @contextmanager
 def server(model, dtype):
     command = [sys.executable, "-m", "oblivion.cli.main", "serve", model, "--port", "0", "--dtype", dtype]
+    started = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+            report("starting the server", seconds=round(time.perf_counter() - started, 1))
             yield openai.AsyncOpenAI(base_url=address, api_key="unused", max_retries=0), psutil.Process(process.pid)
         finally:
             process.kill()
@@ -80,8 +98,7 @@ async def load(client, process, options, prompts, ends):
     def at_once(prompts):
         return asyncio.gather(*map(ask, prompts))
 
-    await ask(prompts()[0], 16)
-    for name, run, count in [("in turn", in_turn, 8), *[("at once", at_once, None)] * options.rounds]:
+    for name, run, count in [*[("at once", at_once, None)] * options.rounds, ("in turn", in_turn, 8)]:
         asked, started = prompts()[:count], time.perf_counter()
         firsts = await run(asked)
         speed = round(len(asked) * options.new / (time.perf_counter() - started), 1)
@@ -98,13 +115,16 @@ async def load(client, process, options, prompts, ends):
 def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
+    parser.add_argument("--tokenizers", nargs=2, metavar=("HOST", "DONOR"))
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--prompt", type=int, nargs=2, default=(50, 600), help="the fewest and the most tokens")
     parser.add_argument("--new", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=4, help="at once. On a GPU the first ones capture graphs")
+    parser.add_argument("--rounds", type=int, default=4, help="at once")
     parser.add_argument("--requests", type=int, default=0)
     parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
     options = parser.parse_args()
+    if options.tokenizers:
+        options.model = save_vote(scratch, options.tokenizers)
     options.model = options.model or save_ordinary(scratch)
     source, draw = Source(options.model, dtype=options.dtype), random.Random(0)
     lengths = [draw.randint(*options.prompt) for _ in range(options.clients)]

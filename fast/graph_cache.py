@@ -23,6 +23,7 @@ class Paging(NamedTuple):
 
     slots: Tensor  # [rows, columns]: the slot in the pool for each column of the attention mask
     first_columns: Tensor  # [rows]: where each row's padding ends
+    rows_read_each_other: bool = False  # whether a row may hold the slot of another row's new token
 
 
 class Slots:

@@ -9,12 +9,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..base_parts import find
 from .branches import new_stream
 from .switch import SDPA_BACKEND, is_plain_int8
 
@@ -62,6 +63,11 @@ class StepGraphs(Generic[Output]):
         self.stream: torch.cuda.Stream | None = None  # on which all are captured. cuBLAS takes memory for each stream
         self.has_failed = False  # whether a capture failed, in which case the owner does not keep these for reuse
         self._steps: dict[str, _Step[Output]] = {}
+
+    @classmethod
+    def with_one_pool(cls, device: torch.device) -> Self:
+        """For an owner that is done with each output before it runs the next step."""
+        return cls(torch.cuda.graph_pool_handle() if device.type == "cuda" else None)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -118,11 +124,14 @@ def can_capture(model: PreTrainedModel) -> bool:
         return False
     if not is_on_one_gpu(model):
         return False
-    if getattr(model.config, "reads_text", False):  # a donor in this fusion tokenises the text anew at each step
-        return False
     if not all(_attends_by_mask(module) for module in model.modules() if isinstance(module, PreTrainedModel)):
         return False
     return not any(_has_foreign_hooks(module) for module in model.modules())
+
+
+def text_votes_of(model: PreTrainedModel) -> Any:
+    """What graph_text.py needs for a fusion with a donor that reads text. None for any other model."""
+    return find("TextVotes")(model) if getattr(model.config, "reads_text", False) else None
 
 
 def _attends_by_mask(model: PreTrainedModel) -> bool:

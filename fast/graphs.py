@@ -6,6 +6,7 @@ model read the prompt, then moves the cache into slots, which are tensors that s
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,7 @@ from transformers.generation.candidate_generator import (
 from transformers.utils import ModelOutput
 
 from .graph_cache import ATTENTION_LAYERS, GRAPH_TOKENS, Slots
-from .graph_capture import OUR_PACKAGE, Inputs, StepGraphs, can_capture
+from .graph_capture import OUR_PACKAGE, Inputs, StepGraphs, can_capture, text_votes_of
 from .graph_lookup import decode_with_lookup
 from .sampling import with_shortlist
 from .switch import fast_paths_on
@@ -53,7 +54,7 @@ class Workspace:
     """Slots for a cache, and the graphs that read and write them."""
 
     slots: Slots
-    graphs: StepGraphs[StepOutput]
+    graphs: StepGraphs[Any]
     fingerprint: Fingerprint | None  # None if no later call may use these graphs
 
     def is_worth_keeping(self) -> bool:
@@ -97,6 +98,7 @@ class GraphDecoder:
         self.fingerprint = _fingerprint(model, cache)
         self.workspace: Workspace | None = None
         self.has_read_prompt = False
+        self.text_votes = text_votes_of(model)
 
         # For decoding with drafts.
         self.round_tokens = 0  # the tokens of a full round: its drafts and one more. It stays 0 without drafts
@@ -116,6 +118,8 @@ class GraphDecoder:
         if config.disable_compile or config.output_attentions or config.output_hidden_states or not fast_paths_on():
             return False
         if kwargs.get("synced_gpus") or kwargs.get("position_ids") is None:
+            return False
+        if drafts and getattr(model.config, "reads_text", False):  # the slots would still hold rejected tokens
             return False
         if config.is_assistant:
             if not drafts:  # it drafts for a model that decodes without graphs
@@ -192,7 +196,7 @@ class GraphDecoder:
         if self.workspace is None or self.workspace.slots.filled + padded_tokens > self.workspace.slots.capacity:
             self._leave_workspace()
             self.workspace = self._enter_workspace(inputs["input_ids"], attention_mask)
-        output_class, tensors = self.workspace.graphs.run(self._forward, inputs)
+        output_class, tensors = self._replay(self.workspace, inputs)
         self.workspace.slots.filled += padded_tokens
         self.workspace.slots.drop_last(padded_tokens - tokens)
         self.steps_left -= 1
@@ -203,18 +207,13 @@ class GraphDecoder:
             tensors = {name: tensor[:, :tokens].clone() for name, tensor in tensors.items()}
         return output_class(**tensors, cache=self.cache)
 
-    def _forward(self, inputs: Inputs) -> StepOutput:
-        """What a graph captures."""
-        assert self.workspace is not None
-        slots = self.workspace.slots
-        slots.is_in_step = True
-        try:
-            output = self.model(**inputs, attention_mask=slots.mask, cache=slots.cache)
-        finally:
-            slots.is_in_step = False
-        slots.filled_on_device += inputs["input_ids"].shape[1]
-        tensors = {name: output[name] for name in ("logits", "final_stream") if name in output}
-        return StepOutput(type(output), tensors)
+    def _replay(self, workspace: Workspace, inputs: Inputs) -> StepOutput:
+        slots = workspace.slots
+        if self.text_votes is None or not self.text_votes.applies(slots.cache):
+            return workspace.graphs.run(partial(_forward, partial(_run_model, self.model), slots), inputs)
+        replay_host = partial(workspace.graphs.run, partial(_forward, self.text_votes.run_host, slots), inputs)
+        step = self.text_votes.step(replay_host, {**inputs, "attention_mask": slots.mask}, slots.cache)
+        return StepOutput(step.output_class, {"logits": step.logits})
 
     def _leave_workspace(self) -> None:
         if self.workspace is not None:
@@ -266,6 +265,22 @@ class GraphDecoder:
         if is_first_round and self.applies(model, kwargs["generation_config"], input_ids, kwargs, drafts=True):
             self.assistant = GraphDecoder(model, kwargs["cache"], self.steps_left)
         return GenerationMixin._sample(self.assistant or model, input_ids, **kwargs)
+
+
+def _forward(run: Callable[..., Any], slots: Slots, inputs: Inputs) -> Any:
+    """What a graph captures."""
+    slots.is_in_step = True
+    try:
+        output = run(**inputs, attention_mask=slots.mask, cache=slots.cache)
+    finally:
+        slots.is_in_step = False
+    slots.filled_on_device += inputs["input_ids"].shape[1]
+    return output
+
+
+def _run_model(model: PreTrainedModel, **inputs: Any) -> StepOutput:
+    output = model(**inputs)
+    return StepOutput(type(output), {name: output[name] for name in ("logits", "final_stream") if name in output})
 
 
 def _cache_suits_graphs(cache: Cache | None, drafts: bool) -> bool:

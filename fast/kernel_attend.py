@@ -127,7 +127,7 @@ def _attend_kernel(
     query_weight, query_eps, query_offset, key_weight, key_eps, key_offset, value_weight, value_eps, value_offset,
     SLOT_STRIDE: tl.constexpr, QUERY_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, ROTATED: tl.constexpr,
     TOKENS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_GROUP: tl.constexpr, DOT_GROUP: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr, LOOPS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr, LOOPS: tl.constexpr, READS_NEW_KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A program attends one group of one new token to one split of the slots.
 
@@ -144,7 +144,7 @@ def _attend_kernel(
     in_head = columns[None, :] < HEAD_SIZE
     if EARLY:  # the products after this kernel then load their weights while it loads its keys
         tl.extra.cuda.gdc_launch_dependents()
-    if TOKENS > 1:  # the launch before this one stores the new tokens, which this one reads
+    if READS_NEW_KEYS:  # the launch before this one stores the new tokens, which this one reads
         wait_for_inputs(EARLY)
 
     # Move the pointers to this token's row, and to this key head.
@@ -265,6 +265,7 @@ class _Plan(NamedTuple):
     block_slots: int  # the slots in a tile
     loops: bool  # whether a split may have more than one tile
     stages: int
+    warps: int
 
 
 def _plan_splits(layer: GraphCacheLayer, groups: int, head_size: int) -> _Plan:
@@ -283,7 +284,7 @@ def _plan_splits(layer: GraphCacheLayer, groups: int, head_size: int) -> _Plan:
     loops = max_cached_splits * single_tile < layer.max_cache_len
     block_slots = loop_tile if loops else single_tile
     cached_splits = min(max_cached_splits, ceil_div(layer.max_cache_len, block_slots))
-    return _Plan(1 + cached_splits, block_slots, loops, stages)
+    return _Plan(1 + cached_splits, block_slots, loops, stages, warps=4 if loops else 8)
 
 
 def attend_step(
@@ -319,13 +320,14 @@ def attend_step(
         cos, sin = (table.contiguous().expand(rows, tokens, -1).flatten(0, 1) for table in rotary_tables)
         rotated = cos.shape[-1]
         rotary_stride = cos.stride(0)
-    page_slots, first_columns = layer.paging or (None, None)
+    page_slots, first_columns, rows_read_each_other = layer.paging or (None, None, False)
 
     outputs = query.new_empty(rows, tokens, query_heads * head_size)
     split_results = query.new_empty(all_tokens * query_heads, plan.splits, head_size, dtype=torch.float32)
     split_lse = query.new_empty(all_tokens * query_heads, plan.splits, dtype=torch.float32)
-    # Several new tokens see each other. So a first launch runs only split 0, which stores them.
-    splits_by_launch = [plan.splits] if tokens == 1 else [1, plan.splits]
+    # If new tokens see each other, a first launch runs only split 0, which stores them.
+    reads_new_keys = tokens > 1 or rows_read_each_other
+    splits_by_launch = [1, plan.splits] if reads_new_keys else [plan.splits]
     for splits in splits_by_launch:
         launch(
             _attend_kernel, (splits, key_heads, all_tokens),
@@ -334,8 +336,8 @@ def attend_step(
             scale, *norms.query, *norms.key, *norms.value,
             SLOT_STRIDE=layer.keys.stride(2), QUERY_STRIDE=query.stride(1), HEAD_SIZE=head_size, ROTATED=rotated,
             TOKENS=tokens, GROUP_SIZE=group_size, BLOCK_GROUP=block_group, DOT_GROUP=max(MIN_DOT_SIZE, block_group),
-            BLOCK_SLOTS=plan.block_slots, LOOPS=plan.loops,
-            num_stages=plan.stages, num_warps=4 if plan.loops else 8, **early_launch_options(outputs),
+            BLOCK_SLOTS=plan.block_slots, LOOPS=plan.loops, READS_NEW_KEYS=reads_new_keys,
+            num_stages=plan.stages, num_warps=plan.warps, **early_launch_options(outputs),
         )  # fmt: skip
     _join_splits(split_results, split_lse, heads.gate, outputs)
     return outputs

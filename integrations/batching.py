@@ -65,8 +65,8 @@ class DecodeGraphs(Protocol):
     def padded(self, spans: list[Span]) -> tuple[list[Span], int]:
         """The rows, padded to a number for which there is a graph, and how many keys each row is to have."""
 
-    def __call__(self, **inputs: Tensor) -> Tensor:
-        """The rows' logits, which the next call overwrites."""
+    def __call__(self, requests: int, **inputs: Tensor) -> Tensor:
+        """The logits of the first rows, which are those that are not padding."""
 
 
 class _Rows:
@@ -321,7 +321,7 @@ class _StepRunner:
         views = self.views.get(cache)
         if views is None or views.address != key_pool.data_ptr():
             layers = _split_pages(key_pool.flatten(0, 2), value_pool.flatten(0, 2), self.shapes)
-            graphs = None if self.graph_class is None else self.graph_class(self.model, layers)
+            graphs = None if self.graph_class is None else self.graph_class(self.model, layers, self.keyless_layers[-1])
             token_pages = key_pool.flatten(0, 2)[:, -len(TOKEN_DIGITS) :]
             views = _PageViews(key_pool.data_ptr(), layers, graphs, token_pages)
             self.views[cache] = views
@@ -332,13 +332,13 @@ class _StepRunner:
         if views.graphs is not None and all(span.new_tokens == 1 for span in spans):
             padded_spans, keys = views.graphs.padded(spans)
             rows = _Rows(padded_spans, slots, keys)
-            logits = views.graphs(
+            return views.graphs(
+                len(spans),
                 input_ids=ids[rows.token_index].long(),
                 position_ids=positions[rows.token_index].long(),
                 attention_mask=rows.mask,
                 slots=rows.slots,
             )
-            return logits[: len(spans)].clone()
 
         rows = _Rows(spans, slots)
         layers = zip(views.layers, self.keyless_layers, strict=True)

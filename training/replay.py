@@ -41,7 +41,7 @@ class LossGraphs:
         self.graphs: StepGraphs[_Result] | None = None
         self.gradients: dict[nn.Parameter, Tensor] = {}  # all graphs write to these
         if enabled and _suits_graphs(model):
-            self.graphs = StepGraphs(torch.cuda.graph_pool_handle() if model.device.type == "cuda" else None)
+            self.graphs = StepGraphs.with_one_pool(model.device)
 
     @property
     def is_on(self) -> bool:
@@ -100,6 +100,8 @@ def _suits_graphs(model: PreTrainedModel) -> bool:
     if not fast_paths_on() or not can_capture(model) or getattr(model, "is_quantized", False):
         return False
     if getattr(model.config.get_text_config(), "output_router_logits", False):  # the router's loss would count padding
+        return False
+    if getattr(model.config, "reads_text", False):  # a donor in this fusion tokenises in Python
         return False
     # Our own families plan their attention on the CPU.
     configs = [host_of(model.config), *(seam.donor_config for seam in seams_of(model.config))]

@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import oblivion
-from oblivion.fast import graph_batch, graph_cache, graph_lookup, graphs, sdpa
+from oblivion.fast import graph_cache, graph_lookup, graph_pages, graphs, sdpa
 from oblivion.fast.switch import KernelError
 from oblivion.modeling_step3p5 import Drafter
 
@@ -216,7 +216,7 @@ def assert_batched(model, prompts, alone, **settings):
 
 @pytest.mark.parametrize("name", sorted(tiny.MODELS.keys() - {"flagship"}))
 def test_a_batch_replays_its_steps_as_requests_come_and_go(name, captures, monkeypatch):
-    monkeypatch.setattr(graph_batch, "GRAPH_TOKENS", 16)
+    monkeypatch.setattr(graph_pages, "GRAPH_TOKENS", 16)
     model, ids = tiny.MODELS[name]().to(DEVICE), tiny.ids(1, 30)[0].tolist()
     model.set_experts_implementation("batched_mm")
     prompts = [ids[-n:] for n in (30, 1, 12, 2, 13)]
@@ -229,7 +229,7 @@ def test_a_batch_replays_its_steps_as_requests_come_and_go(name, captures, monke
 
 @pytest.mark.parametrize("build", [families, tiny.rnj1, tiny.step3p5])
 def test_the_kernel_reads_a_batchs_pages_where_they_lie(build, kernels, captures, monkeypatch):
-    monkeypatch.setattr(graph_batch, "GRAPH_TOKENS", 16)
+    monkeypatch.setattr(graph_pages, "GRAPH_TOKENS", 16)
     model, ids = build().to(DEVICE), tiny.ids(1, PROMPT)[0].tolist()
     model.set_experts_implementation("batched_mm")
     want = alone(model, prompts := [ids, ids[-3:], ids[-30:]], 4)

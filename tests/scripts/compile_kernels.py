@@ -9,8 +9,8 @@ from transformers import DynamicCache
 from triton.backends.compiler import GPUTarget
 
 from oblivion.fast import (
-    graph_batch,
     graph_cache,
+    graph_pages,
     kernel_attend,
     kernel_convolve,
     kernel_decode,
@@ -104,7 +104,7 @@ def compile_attention_step(head_size, new_tokens):
     slots = graph_cache.Slots(cache, new_tokens)
     slots.move_in(cache, torch.ones(1, 5))
     paging = graph_cache.Paging(torch.zeros_like(slots.mask, dtype=torch.long), slots.filled_on_device[None])
-    paged_layer = graph_batch.PagedLayer(zeros(2, 5, 2, head_size).unbind(), paging, slots.filled_on_device)
+    paged_layer = graph_pages.PagedLayer(zeros(2, 5, 2, head_size).unbind(), paging, slots.filled_on_device)
 
     heads = kernel_attend.Heads(zeros(1, 1, 32, head_size), *zeros(2, 1, 1, 2, head_size), gate=None)
     norm = kernel_rows.Norm(zeros(head_size), 1e-6)
