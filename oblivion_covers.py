@@ -16,10 +16,11 @@ import re
 import threading
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ LOOK_BACK = 3  # a cover's last token starts at most this many donor tokens befo
 CHUNK_BYTES = 256
 LETTER = rb"[A-Za-z\x80-\xff]"  # or any byte of a character that is not ASCII
 CHUNK_END = re.compile(rb"(?<=%b)(?= %b)|(?<=\S\n)(?=%b)|(?<=[\xe4-\xe9]..)(?=\xe3\x80\x82)" % (LETTER, LETTER, LETTER))
+TEXTS_PER_BATCH = 256  # the tokenizer spreads a batch over all cores
 AFTER_SPACE = -1  # as an offset into a donor token: the token with a space before it
 
 TokenIds = tuple[int, ...]
@@ -117,6 +119,24 @@ class HostStep(NamedTuple):
     group: int
 
 
+class HostText(NamedTuple):
+    """The host's tokens of one document, and the places among them after which a reading is wanted."""
+
+    ids: np.ndarray
+    positions: Sequence[int]
+
+
+class _DonorInput(NamedTuple):
+    """The text up to one host token, as the donor is to get it. All but its `tail` is tokenised already."""
+
+    stem: TokenIds
+    tail: bytes
+    text_bytes: int  # with those of the finished chunks
+    host_ids: np.ndarray
+    host_text_bytes: int  # which may differ from `text_bytes` by a leading space
+    awaits_space: bool = False  # the text is empty, and the host is yet to write a space that the donor will not see
+
+
 class Translator:
     """Turns the host's tokens into `Reading`s. It keeps nothing but caches, so threads can share it."""
 
@@ -145,23 +165,29 @@ class Translator:
 
         self._prompt = lru_cache(256)(self._encode_prompt)
         self._chunk = lru_cache(4096)(self._encode_bytes)
+        self._stem = lru_cache(256)(self._add_finished_chunks)
         self._endings = lru_cache(16384)(self._find_endings)
 
-    def read(self, host_ids: np.ndarray, positions: Sequence[int]) -> list[Reading | None]:
-        """For each of `positions` in one document, the reading of all up to and with that token.
+    def read(self, documents: Sequence[HostText]) -> Iterator[Reading | None]:
+        """For each of the documents' positions in turn, the reading of all up to and with that token.
 
         It is None where the donor has no say, as in a user's turn.
         """
-        known_ids = np.minimum(host_ids, len(self.host_symbols) - 1)  # the last entry serves tokens added later
+        pending = (donor_input for document in documents for donor_input in self._donor_inputs(document))
+        while batch := list(islice(pending, TEXTS_PER_BATCH)):
+            tails = [b"" if donor_input is None else donor_input.tail for donor_input in batch]
+            for donor_input, tokens in zip(batch, self._encode_batch(tails), strict=True):
+                yield None if donor_input is None else self._reading(donor_input, tokens)
+
+    def _donor_inputs(self, document: HostText) -> Iterator[_DonorInput | None]:
+        known_ids = np.minimum(document.ids, len(self.host_symbols) - 1)  # the last entry serves tokens added later
         ends = self.host_symbol_counts[known_ids].cumsum()
         symbols = "".join(self.host_symbols[known_ids].tolist())
-        readings = []
-        for position in positions:
+        for position in document.positions:
             open_text = self.host_format.open_text(symbols[: ends[position]])
-            readings.append(None if open_text is None else self._read_text(open_text, known_ids[: position + 1]))
-        return readings
+            yield None if open_text is None else self._donor_input(open_text, known_ids[: position + 1])
 
-    def _read_text(self, open_text: OpenText, host_ids: np.ndarray) -> Reading | None:
+    def _donor_input(self, open_text: OpenText, host_ids: np.ndarray) -> _DonorInput:
         if open_text.history is None:
             prompt = tuple(self.tables.donor_bos)
             donor_adds_space = self.tables.donor_space_before_document
@@ -172,21 +198,27 @@ class Translator:
         # One side may begin a text with a space where the other does not.
         text = open_text.text
         host_alone_adds_space = open_text.starts_with_space and not donor_adds_space
-        if host_alone_adds_space and not text:
-            covers = [Cover((), self._endings_after_space())]
-            return Reading(prompt, (), covers) if prompt else None
+        awaits_space = host_alone_adds_space and not text
         if host_alone_adds_space:
             text = text.removeprefix(b" ")
         elif donor_adds_space and not open_text.starts_with_space:
             text = b" " + text
 
-        stem, tail = self._split_off_stem(prompt, text)
-        tokens = self._encode_bytes(tail)
+        # The first call is the same for many tokens in a row, and is cached. The second has little left to do.
+        stem, start = self._stem(prompt, text[: len(text) - len(text) % CHUNK_BYTES], 0)
+        stem, start = self._add_finished_chunks(stem, text, start)
+        return _DonorInput(stem, text[start:], len(text), host_ids, len(open_text.text), awaits_space)
+
+    def _reading(self, donor_input: _DonorInput, tokens: TokenIds) -> Reading | None:
+        """`tokens` are those of the tail."""
+        stem = donor_input.stem
         if not stem and not tokens:
             return None
-        contexts = self._contexts(tail, tokens)
+        if donor_input.awaits_space:
+            return Reading(stem, (), [Cover((), self._endings_after_space())])
+        contexts = self._contexts(donor_input.tail, tokens)
         longest_reach = max(map(len, contexts.values())) + 1
-        steps = self._last_steps(host_ids, min(len(open_text.text), CHUNK_BYTES, longest_reach))
+        steps = self._last_steps(donor_input.host_ids, min(donor_input.host_text_bytes, CHUNK_BYTES, longest_reach))
         covers = []
         for context, overhang in contexts.items():
             if not stem and not context:  # a donor without BOS predicts no first token
@@ -195,20 +227,18 @@ class Translator:
                 covers.append(Cover(context, None))
                 continue
             # A token before which the host's space was dropped was routed as if it began with that space.
-            reach = len(overhang) + 1 if len(overhang) == len(text) else len(overhang)
+            reach = len(overhang) + 1 if len(overhang) == donor_input.text_bytes else len(overhang)
             endings = self._endings(overhang, tuple(step for step in steps if step.distance <= reach))
             if len(endings.token_ids):
                 covers.append(Cover(context, endings))
         return Reading(stem, tokens, covers)
 
-    def _split_off_stem(self, prompt: TokenIds, text: bytes) -> tuple[TokenIds, bytes]:
-        """The prompt with the tokens of the text's finished chunks, and the text that is left."""
-        stem = prompt
-        start = 0
+    def _add_finished_chunks(self, stem: TokenIds, text: bytes, start: int) -> tuple[TokenIds, int]:
+        """`stem` with the tokens of the text's finished chunks from `start` on, and where the rest of it starts."""
         while chunk_end := CHUNK_END.search(text, start + CHUNK_BYTES):
             stem += self._chunk(text[start : chunk_end.start()])
             start = chunk_end.start()
-        return stem, text[start:]
+        return stem, start
 
     def _last_steps(self, host_ids: np.ndarray, max_distance: int) -> list[HostStep]:
         """The host's tokens that spell up to so many bytes at the end of the text, from the last backwards."""
@@ -265,16 +295,21 @@ class Translator:
         return self.routes[self.route_of_first_byte[token_ids] + offset]
 
     def _encode_bytes(self, data: bytes) -> TokenIds:
-        """The donor's tokens for some text. Bytes that are not a whole character take its longest tokens that fit."""
-        token_ids: list[int] = []
-        while data:
-            try:
-                text, broken, data = data.decode(), b"", b""
-            except UnicodeDecodeError as error:
-                text, broken, data = data[: error.start].decode(), data[error.start : error.end], data[error.end :]
-            token_ids += self._within_vocabulary(self.text_tokenizer.encode(text, add_special_tokens=False).ids)
-            token_ids += spell_greedily(broken, self.id_of_spelling)
-        return tuple(token_ids)
+        return self._encode_batch([data])[0]
+
+    def _encode_batch(self, batch: list[bytes]) -> list[TokenIds]:
+        """The donor's tokens for some texts. Bytes that are not a whole character take its longest tokens that fit."""
+        parts_by_text = [list(_split_at_broken_bytes(data)) for data in batch]
+        texts = [text for parts in parts_by_text for text, _ in parts]
+        encodings = iter(self.text_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+        encoded = []
+        for parts in parts_by_text:
+            token_ids: list[int] = []
+            for _, broken in parts:
+                token_ids += self._within_vocabulary(next(encodings).ids)
+                token_ids += spell_greedily(broken, self.id_of_spelling)
+            encoded.append(tuple(token_ids))
+        return encoded
 
     def _within_vocabulary(self, token_ids: list[int]) -> list[int]:
         """The tokens, with any added token that the donor has no embedding for spelt out."""
@@ -310,6 +345,19 @@ class Translator:
         conversation = conversation.with_options(add_generation_prompt=True, enable_thinking=False)
         prompt = render_conversation(self.prompt_tokenizer, conversation)
         return tuple(self._within_vocabulary(encode(self.prompt_tokenizer, prompt).ids))
+
+
+def _split_at_broken_bytes(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each run of whole characters, with the bytes after it that are none."""
+    while data:
+        try:
+            text = data.decode()
+        except UnicodeDecodeError as error:
+            yield data[: error.start].decode(), data[error.start : error.end]
+            data = data[error.end :]
+        else:
+            yield text, b""
+            return
 
 
 def _system_as_user(conversation: Conversation) -> Conversation:

@@ -10,7 +10,7 @@ This file joins them, and sums the covers' probabilities by group of host tokens
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -25,7 +25,7 @@ from transformers import PreTrainedModel, initialization
 from transformers.cache_utils import CacheLayerMixin
 
 from .configuration_oblivion import SeamConfig
-from .oblivion_covers import Endings, Reading, TextTables, Translator
+from .oblivion_covers import Endings, HostText, Reading, TextTables, Translator
 from .oblivion_tree import ROOT, StepRunner, TokenTree, TreeCache, as_indices, cached_final_states, final_states
 
 SILENT = 0  # the index, in `DonorText.covers`, for a token at which the donor has no say
@@ -195,9 +195,14 @@ class TextReader(nn.Module):
         placer = _Placer(tree)
         index = np.full(shape, SILENT)
         last_state = np.zeros(shape, dtype=np.int64)
+        texts = [HostText(document.ids, list(document.position_of_column.values())) for document in documents]
+        readings = self.translator.read(texts)
         for document in documents:
             placer.start_document()
-            for column, reading in self._readings(document):
+            for column in document.position_of_column:
+                reading = next(readings)
+                if reading is None or not self._has_say(reading):
+                    continue
                 index[document.row, column] = len(placer.covers)
                 last_state[document.row, column] = placer.add(reading)
         if not placer.state_count:  # the donor must still run, since other ranks may be waiting for it
@@ -209,15 +214,12 @@ class TextReader(nn.Module):
         text = DonorText(states, placer.covers, torch.from_numpy(index)[..., None])
         return states[as_indices(last_state, states.device)], text
 
-    def _readings(self, document: HostDocument) -> Iterator[tuple[int, Reading]]:
-        """The columns at which the donor has a say, each with its reading. It has none past the end of its context."""
-        readings = self.translator.read(document.ids, list(document.position_of_column.values()))
-        for column, reading in zip(document.position_of_column, readings, strict=True):
-            if reading is None or not reading.covers:
-                continue
-            longest = max(len(reading.tokens), *(len(cover.context) for cover in reading.covers))
-            if self.context_length is None or len(reading.stem) + longest <= self.context_length:
-                yield column, reading
+    def _has_say(self, reading: Reading) -> bool:
+        """The donor has none without a cover, or past the end of its context."""
+        if not reading.covers:
+            return False
+        longest = max(len(reading.tokens), *(len(cover.context) for cover in reading.covers))
+        return self.context_length is None or len(reading.stem) + longest <= self.context_length
 
 
 class _Placer:

@@ -25,6 +25,8 @@ from .oblivion_block import run_stack
 
 ROOT = -1  # the empty path
 NODES_PER_CALL = 2048  # so that the mask of a long prompt stays small
+SHORT_ROW_NODES = 1024
+GPU_CALL_FACTOR = 8  # a GPU takes so many times as many nodes in a call, if all of its rows are short
 FEW_NODES = 3  # new in a row, on average
 MAX_PADDING_FACTOR = 2
 MAX_STEP_NODES = 16  # rows with no more new nodes than this are decoding, and always share a call
@@ -68,9 +70,11 @@ class TokenTree:
 
     def find_stem(self, tokens: tuple[int, ...]) -> int:
         """`extend` from the root, for tokens that are likely to come again."""
-        if tokens not in self._stems:
-            _remember(self._stems, tokens, self.extend(ROOT, tokens))
-        return self._stems[tokens]
+        node = self._stems.get(tokens)
+        if node is None:
+            node = self.extend(ROOT, tokens)
+            _remember(self._stems, tokens, node)
+        return node
 
     def path(self, node: int) -> np.ndarray:
         """The nodes that lead to `node`, and then itself. It is quick if that of a near ancestor was asked for."""
@@ -278,8 +282,11 @@ def _compute_with_mask(block: PreTrainedModel, cache: TreeCache, rows: list[list
     if strays:
         rows.append(tree.with_ancestors(strays))
 
+    nodes_per_call = NODES_PER_CALL
+    if _input_device(block).type == "cuda" and max(map(len, rows)) <= SHORT_ROW_NODES:
+        nodes_per_call *= GPU_CALL_FACTOR
     while cache.computed < len(tree):
-        end = min(cache.computed + NODES_PER_CALL, len(tree))
+        end = min(cache.computed + nodes_per_call, len(tree))
         for batch in _batches_of_like_size(_share_out(tree, rows, cache.computed, end)):
             new_nodes = [node for work in batch for node in work.nodes[-work.new_count :]]
             if len(batch) > 1 and len(new_nodes) <= FEW_NODES * len(batch):

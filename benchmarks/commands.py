@@ -3,49 +3,37 @@
     python benchmarks/commands.py FOLDER [--tokens N] [vote] [cut] [train] [plain]
 
 FOLDER gets the parents, with random weights, and the results, some 60 GB in all. `train` needs `cut` before it. `plain`
-is `train` without graphs, for its time and its loss. The text is a Markov chain, so that there is something to learn.
+is `train` without graphs, for its time and its loss. The text is Python's standard library.
 """
 
 import argparse
 import json
-import random
 import shutil
+import sysconfig
 from pathlib import Path
 from unittest import mock
 
 import shapes
 import torch
 from harness import card, release, report, timed
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, TokenizersBackend
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import oblivion
 
-WORDS = 100_000
-WORDS_IN_USE = 2000
 CUT = {"first_layer": 8, "last_layer": 27, "after_layer": 24, "bypass": True}
 
 
-def save_parents(folder):
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(WORDS)} | {"a": WORDS}, "a"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+def save_parents(folder, tokenizer_name):
     for name, config in {"host": shapes.qwen3(), "donor": shapes.llama3_3b()}.items():
         if not (folder / name).exists():
             with torch.device("cuda"):
                 AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
-            TokenizersBackend(tokenizer_object=words).save_pretrained(folder / name)
+            AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder / name)
 
 
-def texts(count=600, length=512):
-    generator = random.Random(0)
-    followers = [generator.choices(range(WORDS_IN_USE), k=4) for _ in range(WORDS_IN_USE)]
-    rows = []
-    for _ in range(count):
-        words = [generator.randrange(WORDS_IN_USE)]
-        while len(words) < length:
-            words.append(generator.choice(followers[words[-1]]))
-        rows.append({"text": " ".join(map(str, words))})
-    return rows
+def texts():
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return [{"text": path.read_text(encoding="utf-8")[:20_000]} for path in files]
 
 
 def fuse(folder, name, seam):
@@ -82,9 +70,10 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=["vote", "cut", "train", "plain"])
     parser.add_argument("--tokens", type=int, default=250_000)
+    parser.add_argument("--tokenizer", default="ibm-granite/granite-4.0-350m", help="That of both parents.")
     options = parser.parse_intermixed_args()
     report("card", **card())
-    save_parents(options.folder)
+    save_parents(options.folder, options.tokenizer)
     for part in options.parts:
         run(part, options.folder, options.tokens)
 

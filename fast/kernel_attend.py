@@ -270,6 +270,7 @@ class _Plan(NamedTuple):
 
 def _plan_splits(layer: GraphCacheLayer, groups: int, head_size: int) -> _Plan:
     """`groups` counts those of all new tokens."""
+    loop_warps = 4
     if gpu_generation(layer.keys) == AMPERE:  # some of these cards have only 99 KiB of shared memory
         loop_tile = min(64, 8192 // head_size)
         stages = 2
@@ -277,6 +278,9 @@ def _plan_splits(layer: GraphCacheLayer, groups: int, head_size: int) -> _Plan:
         loop_tile = 32 if head_size > 128 else 64
         stages = 2 if head_size > 256 else 3
     single_tile = 2 * loop_tile if head_size <= 128 else loop_tile
+    if groups >= TARGET_PROGRAMS and head_size <= 128:  # smaller programs, so that all of a large batch's run at once
+        loop_tile = 32
+        loop_warps = 2
 
     # Rows in pages differ in length, so many of their splits are empty.
     programs = TARGET_PROGRAMS if layer.paging is None else 2 * TARGET_PROGRAMS
@@ -284,7 +288,7 @@ def _plan_splits(layer: GraphCacheLayer, groups: int, head_size: int) -> _Plan:
     loops = max_cached_splits * single_tile < layer.max_cache_len
     block_slots = loop_tile if loops else single_tile
     cached_splits = min(max_cached_splits, ceil_div(layer.max_cache_len, block_slots))
-    return _Plan(1 + cached_splits, block_slots, loops, stages, warps=4 if loops else 8)
+    return _Plan(1 + cached_splits, block_slots, loops, stages, warps=loop_warps if loops else 8)
 
 
 def attend_step(

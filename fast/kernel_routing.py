@@ -25,8 +25,8 @@ from .kernel_launch import (
 
 MAX_FEW_TOKENS = 8  # with more, the tokens that share an expert should share the reading of it
 WIDTH_MULTIPLE = 8  # the kernels need each row of a matrix to start at a multiple of 16 bytes
-UP_TILE = {"BLOCK_ROWS": 2, "BLOCK_COLUMNS": 2048, "num_warps": 4}
-DOWN_TILE = {"BLOCK_ROWS": 1, "BLOCK_COLUMNS": 256, "num_warps": 4}
+UP_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 512, "num_warps": 2}
+DOWN_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 256, "num_warps": 4}
 
 
 @triton.jit

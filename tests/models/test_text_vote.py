@@ -21,7 +21,7 @@ from oblivion.configuration_oblivion import SeamConfig
 from oblivion.fusing.text_tables import build_text_tables
 from oblivion.fusing.token_tables import build_token_tables
 from oblivion.fusing.vocabulary import Vocabulary
-from oblivion.oblivion_covers import TextTables, Translator
+from oblivion.oblivion_covers import HostText, TextTables, Translator
 
 HOST_MERGES = [("t", "h"), ("th", "e"), ("a", "n"), ("Ġ", "the"), ("1", "2"), ("an", "d")]
 DONOR_MERGES = [("i", "n"), ("t", "h"), ("in", "g"), ("th", "ing"), ("Ġ", "thing"), ("e", "n"), ("2", "3"), ("n", "d")]
@@ -196,7 +196,7 @@ def translator(host, donor):
 
 
 def donors_tokens(translator, ids):
-    (reading,) = translator.read(ids, [len(ids) - 1])
+    (reading,) = translator.read([HostText(ids, [len(ids) - 1])])
     return [*reading.stem, *reading.tokens]
 
 
@@ -256,9 +256,9 @@ def test_odd_conversations_and_tokens_still_reach_the_donor():
     assert max(donors_tokens(reader, ids)) < size
     assert "undescribed" in donor.decode(donors_tokens(reader, ids))
     assert "Say then" in donor.decode(donors_tokens(reader, ids[20:]))  # its start was cut off
-    assert reader.read(ids, [20]) == [None]  # within the system turn
+    assert list(reader.read([HostText(ids, [20])])) == [None]  # within the system turn
     for text in ("слово и дело " * 60, "你好。" * 90):
-        (reading,) = reader.read(host(text).input_ids, [len(host(text).input_ids) - 1])
+        (reading,) = reader.read([HostText(host(text).input_ids, [len(host(text).input_ids) - 1])])
         assert [*reading.stem, *reading.tokens] == donor(text).input_ids and len(reading.tokens) < 300
 
 
