@@ -39,6 +39,7 @@ CHUNK_BYTES = 256
 LETTER = rb"[A-Za-z\x80-\xff]"  # or any byte of a character that is not ASCII
 CHUNK_END = re.compile(rb"(?<=%b)(?= %b)|(?<=\S\n)(?=%b)|(?<=[\xe4-\xe9]..)(?=\xe3\x80\x82)" % (LETTER, LETTER, LETTER))
 TEXTS_PER_BATCH = 256  # the tokenizer spreads a batch over all cores
+MIN_TEXTS_FOR_THREADS = 16  # waking them takes longer than tokenising fewer
 AFTER_SPACE = -1  # as an offset into a donor token: the token with a space before it
 
 TokenIds = tuple[int, ...]
@@ -301,7 +302,10 @@ class Translator:
         """The donor's tokens for some texts. Bytes that are not a whole character take its longest tokens that fit."""
         parts_by_text = [list(_split_at_broken_bytes(data)) for data in batch]
         texts = [text for parts in parts_by_text for text, _ in parts]
-        encodings = iter(self.text_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+        if len(texts) < MIN_TEXTS_FOR_THREADS:
+            encodings = (self.text_tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        else:
+            encodings = iter(self.text_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         encoded = []
         for parts in parts_by_text:
             token_ids: list[int] = []

@@ -24,11 +24,13 @@ CUT = {"first_layer": 8, "last_layer": 27, "after_layer": 24, "bypass": True}
 
 
 def save_parents(folder, tokenizer_name):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     for name, config in {"host": shapes.qwen3(), "donor": shapes.llama3_3b()}.items():
         if not (folder / name).exists():
+            config.eos_token_id = tokenizer.eos_token_id
             with torch.device("cuda"):
                 AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
-            AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder / name)
+            tokenizer.save_pretrained(folder / name)
 
 
 def texts():

@@ -49,6 +49,7 @@ def save_vote(folder, tokenizer_names):
     for config, name in zip((shapes.qwen3(), shapes.llama3_3b()), tokenizer_names, strict=True):
         tokenizer = AutoTokenizer.from_pretrained(name)
         config.vocab_size = len(tokenizer)
+        config.eos_token_id = tokenizer.eos_token_id
         with torch.device("cuda"):
             parents.append((AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokenizer))
     return str(oblivion.fuse({"host": parents[0], "seams": [{"name": "donor", "donor": parents[1]}]}, f"{folder}/vote"))

@@ -6,6 +6,7 @@ The code that a checkpoint carries is never run.
 import copy
 import tempfile
 import weakref
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -25,6 +26,7 @@ from ..base_errors import InputError, as_input_error
 from ..base_families import language_model_class, own_model_class
 from ..base_parts import find_model
 from ..base_quantized import prepare_quantized_experts
+from ..fast.install import without_replacements
 from ..fast.switch import fast_paths_on
 from .converting import check_loading_report
 from .quantizing import bitsandbytes_config, torchao_config
@@ -60,9 +62,15 @@ def register() -> None:
             AutoModelForImageTextToText.register(config_class, model_class, exist_ok=True)
 
 
-def build_on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    """A model with shapes and dtypes but no weights. `config` is copied, since building a model changes it."""
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+def build_on_meta(
+    model_class: type[PreTrainedModel], config: PreTrainedConfig, *, for_gpu: bool = False, **options: object
+) -> PreTrainedModel:
+    """A model with shapes and dtypes but no weights. `config` is copied, since building a model changes it.
+
+    Only `for_gpu` does it get the modules that run our kernels, which takes a second or more.
+    """
+    modules = nullcontext() if for_gpu else without_replacements()
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops(), modules:
         return model_class._from_config(copy.deepcopy(config), **options)
 
 

@@ -409,6 +409,11 @@ class Source:
             tokenizer.chat_template = self._read_optional_json(JSON_TEMPLATE_FILE).get("chat_template")
         return tokenizer
 
+    @cached_property
+    def shared_tokenizer(self) -> PreTrainedTokenizerBase:
+        """The same, loaded once, for callers that do not change it and use it in one thread."""
+        return self.tokenizer()
+
     def processor(self) -> ProcessorMixin | None:
         """Our processor, with the checkpoint's settings. None if we have none for the model, or it has no tokenizer."""
         model_type = host_of(self.config).model_type
@@ -466,7 +471,7 @@ class Source:
         else:
             generation = GenerationConfig.from_model_config(self.config)
         if self._has_any(TOKENIZER_FILES):
-            tokenizer = self.tokenizer()
+            tokenizer = self.shared_tokenizer
             if self.config.model_type == "rnj1":
                 _mend_rnj1(generation, tokenizer)
             _complete_stop_tokens(generation, tokenizer)

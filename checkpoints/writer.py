@@ -1,13 +1,16 @@
 """Writes a checkpoint from a stream of tensors, for the commands that make a model without holding it in memory.
 
-The weights become a sharded safetensors checkpoint, of which one shard is in memory at a time.
+The weights become a sharded safetensors checkpoint, of which only a few shards are in memory at a time.
 """
 
 import json
 import re
 import shutil
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,6 +22,8 @@ from ..modeling_oblivion import HEAD_MAPS
 from .source import Source, tensor_byte_ranges
 
 SHARD_BYTES = 1_000_000_000
+MAX_WRITERS = 6  # one thread cannot keep a fast disk busy
+FREE_BYTES_PER_WRITER = 12 * SHARD_BYTES  # each holds a shard, so a machine with little memory gets only one
 
 
 class ShardWriter:
@@ -29,6 +34,9 @@ class ShardWriter:
         self._pending: dict[str, Tensor] = {}
         self._written: list[list[str]] = []  # the names of the tensors in each shard
         self._total_bytes = 0
+        self._writer_count = min(MAX_WRITERS, max(1, psutil.virtual_memory().available // FREE_BYTES_PER_WRITER))
+        self._writers = ThreadPoolExecutor(self._writer_count)
+        self._writes: deque[Future] = deque()
 
     def add(self, name: str, tensor: Tensor) -> None:
         """Take the next tensor."""
@@ -47,6 +55,8 @@ class ShardWriter:
     def finish(self) -> None:
         """Write what is left, give the files their final names, and index them if there are several."""
         self._flush()
+        self._wait_until(writes_left=0)
+        self._writers.shutdown()
         shard_count = len(self._written)
         if shard_count == 1:
             self._draft_path(0).rename(self.folder / SAFE_WEIGHTS_NAME)
@@ -65,9 +75,16 @@ class ShardWriter:
 
     def _flush(self) -> None:
         if self._pending:
-            save_file(self._pending, self._draft_path(len(self._written)), metadata={"format": "pt"})
+            path = self._draft_path(len(self._written))
+            self._writes.append(self._writers.submit(save_file, self._pending, path, metadata={"format": "pt"}))
             self._written.append(list(self._pending))
             self._pending = {}
+            self._wait_until(writes_left=self._writer_count - 1)
+
+    def _wait_until(self, writes_left: int) -> None:
+        """This also raises the error of a write that failed."""
+        while len(self._writes) > writes_left:
+            self._writes.popleft().result()
 
 
 def layout_of(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -120,7 +120,7 @@ class RowMaker:
     def __init__(self, source: Source, seq_len: int | None) -> None:
         self.source = source
         self.seq_len = seq_len
-        self.tokenizer = source.tokenizer()
+        self.tokenizer = source.shared_tokenizer
 
     @property
     def max_length(self) -> int:

@@ -10,6 +10,9 @@ A checkpoint ships only the code that its model needs. So parts are asked for by
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
 import torch
@@ -37,6 +40,8 @@ REPLACEMENT_BY_CHILD = {
 # `fast_paths` explains why a module whose class name ends like this has no replacement.
 EXPLAINED_KINDS = ("Attention", "MLP", "RMSNorm", "Experts")
 
+_wants_replacements = ContextVar("wants_replacements", default=True)
+
 
 class FastPath(NamedTuple):
     """One line of `model.fast_paths()`."""
@@ -60,6 +65,16 @@ class ReplacementClass(Protocol):
     def try_to_replace(self, module: nn.Module) -> nn.Module | None: ...
 
 
+@contextmanager
+def without_replacements() -> Iterator[None]:
+    """Spare the proofs for models that are built in this block, and that will never run on a GPU."""
+    token = _wants_replacements.set(False)
+    try:
+        yield
+    finally:
+        _wants_replacements.reset(token)
+
+
 def install_fast_paths(model: PreTrainedModel) -> None:
     """Hand our own layers their kernels, move text models to our attention backend, and swap in replacements."""
     # Proofs are thousands of tiny operations. On a busy machine, waking other threads for each would take minutes.
@@ -79,7 +94,7 @@ def _install(model: PreTrainedModel) -> None:
             setattr(module, attribute, find(part_name))
         if isinstance(module, PreTrainedModel) and prefer_backend is not None and not user_chose_attention:
             prefer_backend(module)
-    if machine_runs_triton():
+    if machine_runs_triton() and _wants_replacements.get():
         replace_modules(model)
 
 

@@ -63,8 +63,8 @@ class AlignedText:
 
 def align_texts(host: Source, donor: Source, documents: list[Document], tokens: int) -> list[AlignedText]:
     """Texts from all over the documents, with `tokens` aligned positions in all, or as many as there are."""
-    host_tokenizer = host.tokenizer()
-    donor_tokenizer = donor.tokenizer()
+    host_tokenizer = host.shared_tokenizer
+    donor_tokenizer = donor.shared_tokenizer
     texts = []
     remaining = tokens
     for text in _shuffled_texts(documents):

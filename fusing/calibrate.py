@@ -49,7 +49,7 @@ def calibrate_cuts(plan: Plan, seams: list[SeamConfig], documents: list[Document
         donor = load_model(donor_source, widen=True)
         calibration.input_stitches[seam.name] = _fit_input_stitch(seam, host, donor, texts)
         if not seam.stitch_width:  # a head map is linear, so only a linear output stitch can use it
-            head_map = solve_head_map(host, plan.host.tokenizer(), donor, donor_source.tokenizer(), texts)
+            head_map = solve_head_map(host, plan.host.shared_tokenizer, donor, donor_source.shared_tokenizer, texts)
             if head_map is not None:
                 calibration.head_maps[seam.name] = head_map
         del donor  # to free its memory before the next one is loaded

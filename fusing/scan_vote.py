@@ -79,7 +79,7 @@ class TrialVote:
 
         They may be the caller's, so every hook is taken off them again.
         """
-        fusion = build_on_meta(OblivionForCausalLM, self.plan.config).eval()
+        fusion = build_on_meta(OblivionForCausalLM, self.plan.config, for_gpu=True).eval()
         seam = fusion.seams[self.seam.name]
         tensors = {}
         for name, placeholder in own_tensors(seam).items():

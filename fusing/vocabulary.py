@@ -54,7 +54,7 @@ class Vocabulary:
     def of_model(cls, source: Source, size: int) -> Self:
         """The vocabulary of a checkpoint, with the stop tokens of its generation settings."""
         stop_ids = source.generation_config().eos_token_id
-        return cls(source.tokenizer(), size, stop_ids if isinstance(stop_ids, list) else [stop_ids])
+        return cls(source.shared_tokenizer, size, stop_ids if isinstance(stop_ids, list) else [stop_ids])
 
     def has_same_text_tokens(self, other: "Vocabulary") -> bool:
         """Whether both cut text into the same pieces, whatever their ids and their special tokens."""
