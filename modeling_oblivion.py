@@ -80,7 +80,7 @@ class SeamCall:
         caches: dict[str, Cache],
         stack_inputs: dict[str, Any],
         tokens: HostTokens | None,
-        branch_class: Any,
+        branch_class: Any = None,
     ) -> None:
         self.seams = seams
         self.gates = gates

@@ -303,7 +303,7 @@ class Translator:
         parts_by_text = [list(_split_at_broken_bytes(data)) for data in batch]
         texts = [text for parts in parts_by_text for text, _ in parts]
         if len(texts) < MIN_TEXTS_FOR_THREADS:
-            encodings = (self.text_tokenizer.encode(text, add_special_tokens=False) for text in texts)
+            encodings = iter([self.text_tokenizer.encode(text, add_special_tokens=False) for text in texts])
         else:
             encodings = iter(self.text_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         encoded = []

@@ -70,7 +70,7 @@ def run(part, folder, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", default=["vote", "cut", "train", "plain"])
+    parser.add_argument("parts", nargs="*", default=["vote", "cut", "train"])
     parser.add_argument("--tokens", type=int, default=250_000)
     parser.add_argument("--tokenizer", default="ibm-granite/granite-4.0-350m", help="That of both parents.")
     options = parser.parse_intermixed_args()

@@ -11,11 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..base_families import find_layers
 from ..oblivion_block import stream_of
 from ..utils.models import input_device
+
+# cuDNN takes 40 ms to plan its attention for each new length, and texts seldom have the same.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _StopForwardError(Exception):
@@ -36,7 +40,8 @@ def layer_input(args: tuple, kwargs: dict[str, Any]) -> Tensor:
 def text_logits(model: PreTrainedModel, ids: list[int]) -> Tensor:
     """The logits for one text, [tokens, vocabulary]."""
     input_ids = torch.tensor([ids], device=input_device(model))
-    return model(input_ids=input_ids, use_cache=False).logits[0]
+    with sdpa_kernel(WITHOUT_CUDNN):
+        return model(input_ids=input_ids, use_cache=False).logits[0]
 
 
 def read_streams(model: PreTrainedModel, ids: list[int], depths: Collection[int]) -> dict[int, Tensor]:

@@ -40,7 +40,7 @@ PRIOR_BIASES = (0.0, -4.0)
 CEILING_FOR_HOST_TOKENS = 0.8
 HOLD_OUT_EVERY = 5  # rows
 TOKENS_PER_FILE = 4096
-GPU_BATCH_TOKENS = 4096  # with padding. A CPU gains nothing from batches, and reads a row at a time
+GPU_BATCH_TOKENS = 8192  # with padding. A CPU gains nothing from batches, and reads a row at a time
 GPU_MEMORY_SHARE = 0.1  # of what is free. Features that take no more stay on the GPU for the whole fit
 
 # The tensors that are kept for some tokens: `after_media`, `held_out`, and `<seam>.ratio`, `.weight` and `.features`.

@@ -15,7 +15,7 @@ from ..utils.console import note
 from ..utils.models import input_device
 from .held_out import ENOUGH_LABELS
 from .schedule import Schedule, take_rows
-from .settings import Settings
+from .settings import GPU_FORWARD_TOKENS, Settings
 from .survey import count_labels
 
 TRAINING_ROWS_SCORED = 20  # when nothing is held out
@@ -54,11 +54,14 @@ class Judge:
     def loss(self, model: PreTrainedModel, label: str) -> float:
         """The loss in nats per token. Every rank scores all of the data, as a sharded model needs."""
         windows: Iterable[RowWindow] = [RowWindow(self.rows, share=1.0)]
+        batch_size = 1
         if self.eval_documents is not None:
             windows = tokenize_windows(self.eval_documents, self.maker)
+        elif self.maker.source.on_gpu and not any("messages" in row for row in self.rows):  # which have media
+            batch_size = max(1, GPU_FORWARD_TOKENS // max(len(row["input_ids"]) for row in self.rows))
         autocast = torch.autocast(input_device(model).type, torch.bfloat16, enabled=uses_bfloat16(self.maker.source))
         with _without_dropout(model), autocast:
-            scores = score(model, self.maker, windows, label, batch_size=1)
+            scores = score(model, self.maker, windows, label, batch_size=batch_size)
         return scores.mean_loss().mean
 
     def conclude(self, before: float, after: float) -> None:

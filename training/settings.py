@@ -19,6 +19,7 @@ from .ranks import world_size
 DEFAULT_BATCH_SIZE = 4
 STITCH_STEP_TOKENS = 512  # stitches alone learn best from steps about this small
 MAX_STEP_TOKENS = 8192  # larger steps make a GPU no faster
+GPU_FORWARD_TOKENS = 4096  # in a pass without gradients. With fewer, a GPU would mostly wait for Python
 MIN_STEPS = 250  # a batch grows to fill a GPU only while the run keeps this many steps
 
 

@@ -44,7 +44,7 @@ from .resuming import StartingPoint, resume_or_begin
 from .run_folder import CACHE_FOLDER, remove_run_folder, run_folder_for
 from .saving import save_trained
 from .schedule import Schedule, count_tokens
-from .settings import Settings, TrainedParts
+from .settings import GPU_FORWARD_TOKENS, Settings, TrainedParts
 from .trainable import TOWER_MODULES, freeze_all_but, keep_quantized_layout, trained_parameters
 from .trainer import LeanTrainer, StepCallback, TrainedTensors
 from .whitening import Coordinates, measure, rows_to_measure
@@ -333,14 +333,17 @@ def _measure_coordinates(model: PreTrainedModel, plan: RunPlan) -> dict[str, Coo
     rows = rows_to_measure(model, plan.schedule.first_pass(), plan.schedule.row_length)
     if not rows:  # no seam has an output stitch
         return {}
-    rows_at_once = plan.batches.rows_at_once(max(count_tokens(row) for row in rows))
+    longest = max(count_tokens(row) for row in rows)
+    rows_at_once = plan.batches.rows_at_once(longest)
+    if plan.source.on_gpu and not plan.schedule.documents.has_media:
+        rows_at_once = max(rows_at_once, GPU_FORWARD_TOKENS // longest)
     groups = [rows[start : start + rows_at_once] for start in range(0, len(rows), rows_at_once)]
     batches = (on_device_of(model, plan.batches.collate(group)) for group in groups)
 
     head_maps_file = plan.source.find(HEAD_MAPS)
     head_maps = read_tensors(head_maps_file) if head_maps_file else {}
     with fast_precision(model):
-        return measure(model, batches, head_maps)
+        return measure(model, batches, head_maps, in_bfloat16=plan.arguments.bf16)
 
 
 def _trained_tensors(

@@ -93,13 +93,17 @@ class Coordinates:
         start: The stitch's weight when the run began.
     """
 
-    def __init__(self, stitch: nn.Linear, statistics: _SeamStatistics, head_map: Tensor | None) -> None:
+    def __init__(
+        self, stitch: nn.Linear, statistics: _SeamStatistics, head_map: Tensor | None, in_bfloat16: bool = False
+    ) -> None:
         self.stitch = stitch
         self.spread = statistics.stream_spread()
         mean = statistics.feature_sum / statistics.token_count
         covariance = statistics.product_sum / statistics.token_count - mean.outer(mean)
         self.mean = mean.float()
         self.whiten = _whitening_matrix(covariance)
+        if in_bfloat16 and self.whiten.is_cuda:  # in fp32, its two products would take a fifth of a small step
+            self.whiten = self.whiten.bfloat16()
 
         self.head_map = torch.zeros_like(stitch.weight)
         if head_map is not None:
@@ -130,7 +134,7 @@ class Coordinates:
         whitened_part = self._whitened_part(weight, self.gain)
         self.gain.grad = (centred_grad * self.head_map).sum()
         self.log_scale.grad = (centred_grad * whitened_part).sum() / whitened_part.norm().clamp_min(1e-12)
-        weight.grad.copy_(centred_grad @ self.whiten)
+        weight.grad.copy_(self._times_whiten(centred_grad))
         weight.zero_()
         bias.zero_()
 
@@ -142,10 +146,15 @@ class Coordinates:
         bias = self.stitch.bias
         self.log_scale.clamp_(max=0)  # rows that are seen again would ask for an ever larger scale
 
-        change = self.log_scale.exp() * weight @ self.whiten + (self.gain - before.gain) * self.head_map
+        change = self._times_whiten(self.log_scale.exp() * weight) + (self.gain - before.gain) * self.head_map
         change += (self.log_scale - before.log_scale).expm1() * self._whitened_part(before.weight, before.gain)
         weight.copy_(before.weight + change)
         bias.copy_(before.bias + BIAS_STEP_FACTOR * bias - change @ self.mean)
+
+    def _times_whiten(self, matrix: Tensor) -> Tensor:
+        if self.whiten.dtype == matrix.dtype:
+            return matrix @ self.whiten
+        return torch.mm(matrix.to(self.whiten.dtype), self.whiten, out_dtype=matrix.dtype)
 
     def _whitened_part(self, weight: Tensor, gain: Tensor) -> Tensor:
         """The part of `weight` that Adam's whitened steps have made."""
@@ -182,9 +191,12 @@ def rows_to_measure(model: PreTrainedModel, rows: Iterable[TokenRow], row_length
 
 @torch.no_grad()
 def measure(
-    model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor]
+    model: PreTrainedModel, batches: Iterable[dict[str, Any]], head_maps: dict[str, Tensor], in_bfloat16: bool = False
 ) -> dict[str, Coordinates]:
-    """Run the batches, and return the coordinates for each open seam that has an output stitch, by its name."""
+    """Run the batches, and return the coordinates for each open seam that has an output stitch, by its name.
+
+    `in_bfloat16` says that the run multiplies in bf16, so that the gradients are no more exact than that anyway.
+    """
     seams: dict[str, Seam] = {}
     output_stitches: dict[str, nn.Linear] = {}
     for name, seam in model.seams.items():
@@ -206,5 +218,6 @@ def measure(
 
     with torch.autocast("cpu", enabled=False):
         return {
-            name: Coordinates(stitch, statistics[name], head_maps.get(name)) for name, stitch in output_stitches.items()
+            name: Coordinates(stitch, statistics[name], head_maps.get(name), in_bfloat16)
+            for name, stitch in output_stitches.items()
         }
