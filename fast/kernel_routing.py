@@ -25,8 +25,11 @@ from .kernel_launch import (
 
 MAX_FEW_TOKENS = 8  # with more, the tokens that share an expert should share the reading of it
 WIDTH_MULTIPLE = 8  # the kernels need each row of a matrix to start at a multiple of 16 bytes
-UP_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 512, "num_warps": 2}
-DOWN_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 256, "num_warps": 4}
+UP_TILE = {"BLOCK_ROWS": 2, "BLOCK_COLUMNS": 2048, "num_warps": 4}
+DOWN_TILE = {"BLOCK_ROWS": 1, "BLOCK_COLUMNS": 256, "num_warps": 4}
+SMALL_EXPERT = 2**22  # values in one of its projections. Smaller experts are faster with these tiles
+SMALL_UP_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 512, "num_warps": 2}
+SMALL_DOWN_TILE = {"BLOCK_ROWS": 4, "BLOCK_COLUMNS": 256, "num_warps": 4}
 
 
 @triton.jit
@@ -216,15 +219,18 @@ def few_token_experts(
     chosen = chosen.contiguous()
     activations = inputs.new_empty(tokens * choices, inner)
     outputs = torch.empty_like(inputs)
+    is_small = width * inner < SMALL_EXPERT
+    up_tile = SMALL_UP_TILE if is_small else UP_TILE
+    down_tile = SMALL_DOWN_TILE if is_small else DOWN_TILE
     options = {"EXPERTS": experts, "CHOICES": choices, "WIDTH": width, "INNER": inner, **early_launch_options(inputs)}
     launch(
-        _up_kernel, (inner // UP_TILE["BLOCK_ROWS"], tokens * choices),
+        _up_kernel, (inner // up_tile["BLOCK_ROWS"], tokens * choices),
         inputs, gate_up.contiguous(), gate_up_scales, chosen, routing_weights.contiguous(), activations,
-        limit or math.inf, **options, **UP_TILE,
+        limit or math.inf, **options, **up_tile,
     )  # fmt: skip
     launch(
-        _down_kernel, (width // DOWN_TILE["BLOCK_ROWS"], tokens),
+        _down_kernel, (width // down_tile["BLOCK_ROWS"], tokens),
         activations, down.contiguous(), down_scales, chosen, residual, multiplier, outputs,
-        BLOCK_CHOICES=triton.next_power_of_2(int(choices)), **options, **DOWN_TILE,
+        BLOCK_CHOICES=triton.next_power_of_2(int(choices)), **options, **down_tile,
     )  # fmt: skip
     return outputs
