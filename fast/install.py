@@ -31,12 +31,7 @@ from .switch import (
 )
 
 # The replacement to try for a module that has a child of this name.
-REPLACEMENT_BY_CHILD = {
-    "in_proj_qkv": "FastDeltaNet",
-    "o_proj": "FastAttention",
-    "self_attn": "FastLayer",
-    "experts": "FastMoE",
-}
+REPLACEMENT_BY_CHILD = {"in_proj_qkv": "FastDeltaNet", "o_proj": "FastAttention", "self_attn": "FastLayer"}
 # `fast_paths` explains why a module whose class name ends like this has no replacement.
 EXPLAINED_KINDS = ("Attention", "MLP", "RMSNorm", "Experts")
 
@@ -144,9 +139,16 @@ def _replacement_or_reason(module: nn.Module, must_keep_name: bool) -> nn.Module
 
 def _specific_candidates(module: nn.Module) -> list[ReplacementClass]:
     names = [name for child, name in REPLACEMENT_BY_CHILD.items() if hasattr(module, child)]
-    if hasattr(module, "_is_expert_parallel") and not _fast_parts(module):  # Transformers sets it on all experts
+    if _are_stock_experts(module):
         names.append("FastExperts")
+    if _are_stock_experts(getattr(module, "experts", None)):
+        names.append("FastMoE")
     return [candidate for candidate in map(find, names) if candidate is not None]
+
+
+def _are_stock_experts(module: nn.Module | None) -> bool:
+    """Transformers sets this attribute on all routed experts. Our own are handed their kernels instead."""
+    return module is not None and hasattr(module, "_is_expert_parallel") and not _fast_parts(module)
 
 
 def list_fast_paths(model: PreTrainedModel) -> list[FastPath]:
