@@ -175,7 +175,10 @@ class Translator:
         It is None where the donor has no say, as in a user's turn.
         """
         pending = (donor_input for document in documents for donor_input in self._donor_inputs(document))
-        while batch := list(islice(pending, TEXTS_PER_BATCH)):
+        while True:
+            batch = list(islice(pending, TEXTS_PER_BATCH))
+            if not batch:
+                return
             tails = [b"" if donor_input is None else donor_input.tail for donor_input in batch]
             for donor_input, tokens in zip(batch, self._encode_batch(tails), strict=True):
                 yield None if donor_input is None else self._reading(donor_input, tokens)
@@ -236,10 +239,12 @@ class Translator:
 
     def _add_finished_chunks(self, stem: TokenIds, text: bytes, start: int) -> tuple[TokenIds, int]:
         """`stem` with the tokens of the text's finished chunks from `start` on, and where the rest of it starts."""
-        while chunk_end := CHUNK_END.search(text, start + CHUNK_BYTES):
+        while True:
+            chunk_end = CHUNK_END.search(text, start + CHUNK_BYTES)
+            if chunk_end is None:
+                return stem, start
             stem += self._chunk(text[start : chunk_end.start()])
             start = chunk_end.start()
-        return stem, start
 
     def _last_steps(self, host_ids: np.ndarray, max_distance: int) -> list[HostStep]:
         """The host's tokens that spell up to so many bytes at the end of the text, from the last backwards."""

@@ -149,9 +149,8 @@ class NodeStore:
     def read(self, nodes: Tensor) -> Tensor:
         """[*nodes.shape, ...]."""
         assert self.buffer is not None
-        return self.buffer.index_select(0, nodes.flatten().to(self.buffer.device, non_blocking=True)).unflatten(
-            0, nodes.shape
-        )
+        indices = nodes.flatten().to(self.buffer.device, non_blocking=True)
+        return self.buffer.index_select(0, indices).unflatten(0, nodes.shape)
 
     def keep(self, nodes: Tensor) -> None:
         """Keep only these nodes, renumbered from 0."""

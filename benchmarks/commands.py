@@ -16,11 +16,10 @@ from unittest import mock
 import shapes
 import torch
 from harness import card, release, report, timed
+from ordinary import CUT
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import oblivion
-
-CUT = {"first_layer": 8, "last_layer": 27, "after_layer": 24, "bypass": True}
 
 
 def save_parents(folder, tokenizer_name):

@@ -13,7 +13,8 @@ from functools import partial
 
 import shapes
 import torch
-from harness import card, report, share_of_copy_rate, token_ms
+from harness import card, report, share_of_copy_rate
+from ordinary import best_ms
 
 import oblivion
 
@@ -28,10 +29,6 @@ def bytes_read(model):
         share = config.num_experts_per_tok / len(weight) if ".experts." in name else 1
         total += share * weight.nbytes
     return total
-
-
-def best_ms(model, ids, **options):
-    return min(token_ms(model, ids, 4, 68, **options)[0] for _ in range(2))
 
 
 def measure(family, with_stock, all_compiled, turn):

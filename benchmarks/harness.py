@@ -11,9 +11,9 @@ from unittest import mock
 
 import torch
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
-PLANLESS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from oblivion.fusing.streams import WITHOUT_CUDNN
 
 
 def timed(work):
@@ -44,7 +44,7 @@ def stock_paths(work):
 
     def plainly(*args, **kwargs):
         # cuDNN's attention plans anew for each length of a growing cache, which would slow the peer.
-        with mock.patch.dict(os.environ, OBLIVION_PLAIN="1"), sdpa_kernel(PLANLESS):
+        with mock.patch.dict(os.environ, OBLIVION_PLAIN="1"), sdpa_kernel(WITHOUT_CUDNN):
             return work(*args, **kwargs)
 
     return plainly

@@ -54,7 +54,8 @@ def decode():
     host, donor = (best_ms(build(config)) for config in (shapes.qwen3(), shapes.llama3_3b()))
     for name, seam in (("cut", CUT), ("vote", VOTE)):
         model = build(shapes.qwen3(), seam)
-        ms, read = best_ms(model), sum(weight.nbytes for weight in model.parameters())
+        ms = best_ms(model)
+        read = sum(weight.nbytes for weight in model.parameters())
         figures = {"ms": ms, "share_of_copy_rate": share_of_copy_rate(read, ms), "closed_ms": best_ms(model, gates=0)}
         graphs.kept_workspaces.clear()
         calls = [
@@ -113,7 +114,8 @@ def saying(text):
 
 
 def lookup():
-    model, ids = build(shapes.qwen3(), CUT), prompt(512)
+    model = build(shapes.qwen3(), CUT)
+    ids = prompt(512)
     texts = {
         "new": prompt(1024),
         "repeating": ids.repeat(1, 2),

@@ -56,7 +56,8 @@ def save_vote(folder, tokenizer_names):
 
 
 def padded_seconds(source, prompts, new):
-    model, longest = load_model(source), max(map(len, prompts))
+    model = load_model(source)
+    longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(x)) + x for x in prompts], device=model.device)
     times = []
     for count in (16, new, new):
@@ -127,7 +128,8 @@ def main(scratch):
     if options.tokenizers:
         options.model = save_vote(scratch, options.tokenizers)
     options.model = options.model or save_ordinary(scratch)
-    source, draw = Source(options.model, dtype=options.dtype), random.Random(0)
+    source = Source(options.model, dtype=options.dtype)
+    draw = random.Random(0)
     lengths = [draw.randint(*options.prompt) for _ in range(options.clients)]
 
     def prompts():

@@ -8,13 +8,6 @@ import torch
 from torch import Tensor
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether work on `tensor` now goes into a CUDA graph that has no backward pass."""
-    if not tensor.is_cuda or torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return False
-    return torch.cuda.is_current_stream_capturing()
-
-
 class Branch:
     """One branch off the current stream. Branches that are open at the same time need different names.
 
@@ -29,8 +22,13 @@ class Branch:
 
     @staticmethod
     def applies(tensor: Tensor) -> bool:
-        """Whether work on `tensor` may branch. Outside a graph, Python launches kernels too slowly to gain from it."""
-        return is_capturing(tensor)
+        """Whether work on `tensor` now goes into a CUDA graph that has no backward pass.
+
+        Outside a graph, Python launches kernels too slowly to gain from a branch.
+        """
+        if not tensor.is_cuda or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        return torch.cuda.is_current_stream_capturing()
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import DummyLayer
 
-from ..integrations.batching import Span
+from ..integrations.batching import LayerPages, Span
 from .graph_capture import Inputs, StepGraphs, can_capture, text_votes_of
-from .graph_pages import LayerPages, graph_columns, next_power_of_two, paged_cache
+from .graph_pages import graph_columns, next_power_of_two, paged_cache
 from .switch import fast_paths_on
 
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import DummyLayer, StaticLayer
 
+from ..integrations.batching import LayerPages
 from .graph_cache import GRAPH_TOKENS, GraphCacheLayer, Paging
-
-LayerPages = list[Tensor]  # one layer's keys and its values, each [slots, heads, size]. Empty if it stores none
 
 
 class PagedLayer(GraphCacheLayer):

@@ -19,6 +19,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..base_attention import text_positions
+from ..integrations.batching import LayerPages
 from ..modeling_oblivion import OblivionForCausalLM, add_text_donors
 from ..oblivion_block import run_stack
 from ..oblivion_cache import FusionCache
@@ -27,7 +28,7 @@ from ..oblivion_tree import TreeCache
 from ..oblivion_vote import VoteInputs, mix_votes
 from .graph_cache import GraphCacheLayer
 from .graph_capture import Inputs, StepGraphs
-from .graph_pages import LayerPages, graph_columns, next_power_of_two, paged_cache
+from .graph_pages import graph_columns, next_power_of_two, paged_cache
 
 FEW_ROWS = 8  # from 2 nodes to so many share one graph. A single node has faster kernels
 
@@ -86,12 +87,7 @@ class TreeGraphs:
     def __call__(self, block: PreTrainedModel, cache: TreeCache, nodes: range) -> Tensor:
         """The final hidden states of `nodes`, whose keys and values are stored too."""
         tree = cache.tree
-        pages = [
-            [cache.keys[index].reserve(len(tree)), cache.values[index].reserve(len(tree))]
-            if index in cache.keys
-            else []
-            for index in range(block.config.num_hidden_layers)
-        ]
+        pages = [_layer_pages(cache, index) for index in range(block.config.num_hidden_layers)]
         addresses = [tensor.data_ptr() for layer_pages in pages for tensor in layer_pages]
         if addresses != self.addresses:
             self.addresses = addresses
@@ -111,6 +107,14 @@ class TreeGraphs:
         }
         inputs = {name: tensor.to(block.device, non_blocking=True) for name, tensor in inputs.items()}
         return self.graphs.run(partial(_run_nodes, block, pages), inputs)[: len(nodes)]
+
+
+def _layer_pages(cache: TreeCache, index: int) -> LayerPages:
+    """One layer's stores, with room for all of the tree."""
+    if index not in cache.keys:
+        return []
+    nodes = len(cache.tree)
+    return [cache.keys[index].reserve(nodes), cache.values[index].reserve(nodes)]
 
 
 def _run_nodes(block: PreTrainedModel, pages: list[LayerPages], inputs: Inputs) -> Tensor:

@@ -26,8 +26,14 @@ class Matrix(NamedTuple):
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         """The first half of the outputs, and the second."""
-        first, second = zip(*((None, None) if tensor is None else tensor.chunk(2) for tensor in self), strict=True)
-        return Matrix(*first), Matrix(*second)
+        first_weight, second_weight = self.weight.chunk(2)
+        first_scales, second_scales = _halves_of(self.scales)
+        first_bias, second_bias = _halves_of(self.bias)
+        return Matrix(first_weight, first_scales, first_bias), Matrix(second_weight, second_scales, second_bias)
+
+
+def _halves_of(tensor: Tensor | None) -> Sequence[Tensor | None]:
+    return (None, None) if tensor is None else tensor.chunk(2)
 
 
 class Tile(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .kernel_decode import Matrix
 from .kernel_launch import MIN_DOT_SIZE, ceil_div, launch, tl, triton
 
-MAX_TOKENS = 256  # with more, the product takes longer than the copy, and cuBLAS does it faster
+MAX_TOKENS = 256  # with more, torchao's copy is a small part of the work, and the product is left to cuBLAS
 MAX_BLOCK_TOKENS = 64
 TILE = {"BLOCK_ROWS": 32, "BLOCK_COLUMNS": 256, "num_warps": 4, "num_stages": 3}
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .branches import Branch, is_capturing
+from .branches import Branch
 from .kernel_decode import ROW_MULTIPLE, Matrix, project
 from .kernel_int8 import MAX_TOKENS, int8_linear
 from .switch import is_plain_int8, retry_without_kernels, triton_applies
@@ -56,6 +56,11 @@ def is_one_token(inputs: Tensor) -> bool:
     return inputs.numel() == inputs.shape[-1] and not torch.is_grad_enabled() and kernels_take(inputs)
 
 
+def fits_int8_kernels(inputs: Tensor) -> bool:
+    """Whether `inputs` is few enough tokens, without gradients, for our kernels on int8 weights."""
+    return not torch.is_grad_enabled() and kernels_take(inputs) and inputs.numel() <= MAX_TOKENS * inputs.shape[-1]
+
+
 def can_project(inputs: Tensor, *linears: nn.Linear) -> bool:
     """Whether one launch of the `project` kernel can take `inputs` through all of `linears`."""
     if not is_one_token(inputs) or not all(_is_plain_linear(linear, inputs) for linear in linears):
@@ -74,7 +79,7 @@ def apply_linears(inputs: Tensor, *linears: nn.Linear) -> Sequence[Tensor]:
     """The output of each of these layers for the same inputs."""
     if can_project(inputs, *linears):
         return project(inputs, *map(matrix_of, linears))
-    if len(linears) == 1 or not is_capturing(inputs):
+    if len(linears) == 1 or not Branch.applies(inputs):
         return [_apply_linear(inputs, linear) for linear in linears]
 
     # Each layer gets its own branch of the CUDA graph, so that the small ones add no time.
@@ -89,8 +94,8 @@ def apply_linears(inputs: Tensor, *linears: nn.Linear) -> Sequence[Tensor]:
 
 
 def _apply_linear(inputs: Tensor, linear: nn.Linear) -> Tensor:
-    if torch.is_grad_enabled() or not kernels_take(inputs) or inputs.numel() > MAX_TOKENS * inputs.shape[-1]:
+    if type(linear) is not nn.Linear or not is_plain_int8(linear.weight):  # the usual case, and the quickest to tell
         return linear(inputs)
-    if _is_plain_linear(linear, inputs) and is_plain_int8(linear.weight):
+    if fits_int8_kernels(inputs) and _is_plain_linear(linear, inputs):
         return int8_linear(inputs, matrix_of(linear))
     return linear(inputs)

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from .kernel_decode import ROW_MULTIPLE, project
 from .kernel_experts import sorted_experts
-from .kernel_int8 import MAX_TOKENS
 from .kernel_routing import MAX_FEW_TOKENS, WIDTH_MULTIPLE, choose_by_softmax, few_token_experts
 from .kernel_rows import NO_NORM, NO_RESIDUAL, Norm, Residual, add_normed
-from .linears import as_matrix, can_bypass, can_read, is_one_token, kernels_take
+from .linears import as_matrix, can_bypass, can_read, fits_int8_kernels, is_one_token, kernels_take
 from .modules import kernels_take_call
 from .proof import PROBE_TOKENS, PROBE_WIDTH, Probe, random_hidden_states, random_matrix, shallow_copy
 from .replacement import Replacement
@@ -41,7 +40,7 @@ def takes_int8(experts: Any, inputs: Tensor) -> bool:
     stacks = experts.gate_up_proj, experts.down_proj
     if not all(is_plain_int8(stack) and stack.device == inputs.device for stack in stacks):
         return False
-    return kernels_take(inputs) and len(inputs) <= MAX_TOKENS and not torch.is_grad_enabled()
+    return fits_int8_kernels(inputs)
 
 
 class FastExperts(Replacement):

@@ -262,9 +262,10 @@ class _Regression:
         for samples in files:
             self.counts += samples["after_media"].flatten().bincount(minlength=2)
             for name in names:
-                for features in samples[f"{name}.features"].split(TOKENS_PER_FILE):
-                    sums[name] = sums[name] + features.double().sum(0)
-                    square_sums[name] = square_sums[name] + features.double().square().sum(0)
+                for chunk in samples[f"{name}.features"].split(TOKENS_PER_FILE):
+                    features = chunk.double()
+                    sums[name] = sums[name] + features.sum(0)
+                    square_sums[name] = square_sums[name] + features.square().sum(0)
 
         self.mean: dict[str, Tensor] = {}
         self.std: dict[str, Tensor] = {}
