@@ -205,13 +205,21 @@ def visit(saved, tmp_path_factory):
             page.goto(address)
             page.locator("#status p").wait_for(state="attached")
             if new_tokens:
-                page.get_by_role("button", name="Settings").click()
+                open_settings(page)
                 page.get_by_label("number input for New tokens").fill(str(new_tokens))
             return page
 
         visit.network = network
         yield visit
     network.close()
+
+
+def open_settings(page):
+    """A frame after it shows the controls, Gradio gives them their values again. No person types as fast as that."""
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("number input for New tokens").wait_for()
+    for _ in range(3):
+        page.evaluate("new Promise(requestAnimationFrame)")
 
 
 def send(page, text):
@@ -334,7 +342,7 @@ def test_a_drop_of_the_network_loses_nothing(visit, seeing, tmp_path):
         expect(page.get_by_text("Connection to the server was lost")).to_be_visible()
     expect(page.locator("#shades")).to_be_visible()
     assert box.input_value() == "typed offline" and page.locator("#prompt .thumbnail-item").count() == 1
-    page.get_by_role("button", name="Settings").click()
+    open_settings(page)
     expect(page.get_by_label("number input for New tokens")).to_have_value("100")
 
 
