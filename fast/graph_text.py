@@ -20,9 +20,10 @@ from transformers.utils import ModelOutput
 
 from ..base_attention import text_positions
 from ..integrations.batching import LayerPages
-from ..modeling_oblivion import OblivionForCausalLM, add_text_donors
+from ..modeling_oblivion import OblivionForCausalLM
 from ..oblivion_block import run_stack
 from ..oblivion_cache import FusionCache
+from ..oblivion_call import add_text_donors
 from ..oblivion_text import host_documents
 from ..oblivion_tree import TreeCache
 from ..oblivion_vote import VoteInputs, mix_votes

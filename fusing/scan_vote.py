@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.loading import build_on_meta, fast_precision
 from ..data.forms import Document
-from ..modeling_oblivion import OblivionForCausalLM, add_hooks
+from ..modeling_oblivion import OblivionForCausalLM
+from ..oblivion_call import add_hooks
 from ..utils.console import progress
 from ..utils.models import input_device, on_device_of
 from .copies import own_tensors

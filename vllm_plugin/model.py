@@ -14,7 +14,7 @@ from vllm.config import VllmConfig
 
 from ..base_errors import summarize_names
 from ..configuration_oblivion import BEFORE_FIRST_LAYER
-from ..modeling_oblivion import SeamCall
+from ..oblivion_call import SeamCall
 from ..oblivion_seam import Gate
 from ..oblivion_tokens import HostTokens, find_media
 from ..oblivion_vote import VoteInputs, mix_votes

@@ -89,7 +89,7 @@ def test_saving_the_config_again_keeps_the_code(saved, tmp_path):
         # Only at this test's length, or the backend would fail its proof and not be used.
         ("fast_sdpa.py", "forward(module, query,", "forward(module, -query if query.shape[2] == 9 else query,"),
         ("modeling_step3p5.py", "(self, *inputs)\n\n", "(self, *inputs) * 2\n\n"),
-        ("modeling_oblivion.py", "gate = self.gates[name]", "gate = self.gates[name] / 2"),
+        ("oblivion_call.py", "gate = self.gates[name]", "gate = self.gates[name] / 2"),
     ],
     ids=lambda text: text[:12],
 )

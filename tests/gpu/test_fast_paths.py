@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from oblivion import modeling_oblivion
+from oblivion import oblivion_call
 from oblivion.fast import chunks, graph_capture, graphs, masks
 
 
@@ -116,7 +116,7 @@ def test_a_donor_that_runs_beside_its_host_gives_the_logits_that_it_does_after_i
     model = tiny.fusion(tiny.llama(**sizes), *donors, head={}).to("cuda", torch.bfloat16)
     options = {"max_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
     ids = tiny.ids(rows, 9).cuda()
-    joined = spy(monkeypatch, modeling_oblivion.SeamCall, "join_donors")
+    joined = spy(monkeypatch, oblivion_call.SeamCall, "join_donors")
     beside = model.generate(ids, **options)
     assert len(joined) < 5  # so the later steps were replayed
 
