@@ -264,8 +264,10 @@ class Translator:
         contexts = {tokens: b""}
         contexts.update(self._look_back(text, tokens, excess=0))
         if text[-1:].isspace():
-            # Tokenizers split a run of white space differently once a word follows it.
-            contexts.update(self._look_back(text + b"a", self._encode_bytes(text + b"a"), excess=1))
+            # Tokenizers split a run of white space differently once a word follows it, and again if a number does.
+            for follower in (b"a", b"1"):
+                longer = text + follower
+                contexts.update(self._look_back(longer, self._encode_bytes(longer), excess=1))
         return contexts
 
     def _look_back(self, text: bytes, tokens: TokenIds, excess: int) -> dict[TokenIds, bytes]:
@@ -357,12 +359,16 @@ class Translator:
 
 
 def _split_at_broken_bytes(data: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each run of whole characters, with the bytes after it that are none."""
+    """Each run of whole characters, with the bytes after it that are none.
+
+    A space goes with the broken bytes that follow it, since one token often spells it and the start of a character.
+    """
     while data:
         try:
             text = data.decode()
         except UnicodeDecodeError as error:
-            yield data[: error.start].decode(), data[error.start : error.end]
+            whole = data[: error.start].removesuffix(b" ")
+            yield whole.decode(), data[len(whole) : error.end]
             data = data[error.end :]
         else:
             yield text, b""

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
 
 import peft
@@ -12,7 +14,7 @@ import transformers as tf
 import trl
 import yaml
 from safetensors.torch import load_file, save_file
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import oblivion
 from oblivion import oblivion_tree
@@ -214,6 +216,25 @@ def test_the_donor_gets_the_tokens_that_it_would_make_itself(host, donor):
     assert donors_tokens(reader, ids).count(donor.eos_token_id) == 1
 
 
+@pytest.mark.parametrize("text", ["so:\n   12 and   the", "40 ÷ 8, so  🎉🎉"], ids=["indent", "split characters"])
+def test_after_each_host_token_a_cover_has_the_donors_own_tokens_for_the_whole_text(text):
+    """Without that, a reply may go on with spaces for ever, or finish a character with the wrong byte."""
+    donor = tiny.tokenizer([("Ġ", "Ġ"), ("ĠĠ", "Ġ"), ("Ġ", "a"), ("Ġ", "Ã"), ("Ġ", "ð"), ("Ġð", "Ł")], DONOR_TEMPLATE)
+    words = Regex(r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*\n|\s+(?!\S)|\s+")  # no space joins a digit, as in Llama 3
+    donor.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(words, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    host = tiny.tokenizer()  # a token for each byte
+    ids, own_ids = host(text).input_ids, donor(text).input_ids
+    starts = list(accumulate(map(len, donor.convert_ids_to_tokens(own_ids)), initial=0))
+
+    readings = translator(host, donor).read([HostText(ids, range(2, len(ids) - 1))])
+    for length, reading in enumerate(readings, 3):
+        whole = bisect_right(starts, length) - 1  # how many of the donor's tokens the text so far holds
+        (cover,) = (cover for cover in reading.covers if [*reading.stem, *cover.context] == own_ids[:whole])
+        assert cover.endings is None or own_ids[whole] in cover.endings.token_ids
+
+
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 
@@ -319,7 +340,6 @@ def test_continuous_batching_gives_the_same_tokens_and_reads_no_prompt_twice(mod
     assert sum(read) < 4 * prompts[0].shape[1]
 
 
-@torch.no_grad()
 @torch.no_grad()
 def test_a_prompt_that_joins_rows_which_are_decoding_does_not_pad_them():
     block = tiny.stock(tiny.llama()).model
