@@ -30,6 +30,8 @@ class Batches:
         self.steps = math.ceil(len(schedule) / (size * world_size()))
         self._schedule = schedule
         self._max_padded_tokens = max(MAX_STEP_TOKENS, size * schedule.typical_length)
+        # `distill` cannot pack. A CPU gains little from a batch, and would spend a quarter of its time on padding.
+        self._runs_rows_alone = schedule.settings.teaching is not None and not schedule.maker.source.on_gpu
 
     def __len__(self) -> int:
         if world_size() == 1:
@@ -40,7 +42,9 @@ class Batches:
         return self._schedule[index] if index < len(self._schedule) else None
 
     def rows_at_once(self, longest: int) -> int:
-        """How many rows may run together if all are padded to `longest`. Only an unusually long row lowers this."""
+        """How many rows may run together if all are padded to `longest`. An unusually long row lowers this."""
+        if self._runs_rows_alone:
+            return 1
         return max(1, min(self.size, self._max_padded_tokens // longest))
 
     def collate(self, places: Sequence[Place]) -> ModelInputs:

@@ -40,9 +40,6 @@ class DistillationObjective(NextTokenObjective):
         teacher_inputs = self._teacher_head_inputs(inputs, has_label)
         student_states = self._student_states(batch.model, inputs)[has_label]
         total = self._summed_loss(student_states, teacher_inputs, targets[has_label])
-
-        if batch.step_labels is None:
-            return total / max(1, len(student_states))
         # The count is that of all ranks, whose gradients will be averaged.
         return total * world_size() / torch.as_tensor(batch.step_labels, device=total.device).clamp_min(1)
 

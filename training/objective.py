@@ -23,13 +23,13 @@ class StepBatch:
     Attributes:
         model: The model to call, wrapped for mixed precision and for several ranks.
         inputs: Its inputs, with `labels`, on its device.
-        step_labels: How many labels the whole step has, or None if the model takes no `num_items_in_batch`.
+        step_labels: How many labels the whole step has, on all ranks.
         next_token_loss: Runs the model on the inputs, and returns the loss that `Trainer` itself would use.
     """
 
     model: nn.Module
     inputs: ModelInputs
-    step_labels: Tensor | int | None
+    step_labels: Tensor | int
     next_token_loss: Callable[[], Tensor]
 
 

@@ -31,6 +31,7 @@ from transformers import (
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..base_errors import InputError
+from ..base_loss import IGNORED
 from ..utils.console import Advance, note
 from ..utils.files import new_folder, read_tensors
 from .batches import Batches, Place
@@ -122,6 +123,10 @@ def _collate_divisibly(batches: Batches, places: list[Place]) -> ModelInputs:
     return {**batches.collate(places), "split": partial(batches.collate_in_parts, places)}
 
 
+def _count_labels(inputs: ModelInputs) -> Tensor:
+    return (inputs["labels"][:, 1:] != IGNORED).sum()
+
+
 class LeanTrainer(Trainer):
     """Trains `tensors` on the rows of `plan` to minimise `objective`, and keeps only the latest checkpoint."""
 
@@ -156,6 +161,7 @@ class LeanTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor:
         """The objective's loss. Only `Trainer`'s evaluation, which `train` never runs, asks for the outputs too."""
+        assert num_items_in_batch is not None
         counted_inputs = {**self.graphs.pad(inputs), "step_labels": num_items_in_batch}
         next_token_loss = partial(self.graphs.loss, "data", partial(self._next_token_loss, model), counted_inputs)
         return self.objective.loss(StepBatch(model, inputs, num_items_in_batch, next_token_loss))
@@ -163,13 +169,19 @@ class LeanTrainer(Trainer):
     def _next_token_loss(self, model: nn.Module, counted_inputs: ModelInputs) -> Tensor:
         inputs = dict(counted_inputs)
         step_labels = inputs.pop("step_labels")
-        return super().compute_loss(model, inputs, num_items_in_batch=step_labels)
+        loss = super().compute_loss(model, inputs, num_items_in_batch=step_labels)
+        if self.model_accepts_loss_kwargs:
+            return loss
+        # This model averages over the labels that it was given, which may be only a part of the step's.
+        return loss * _count_labels(inputs) * world_size() / step_labels
 
     def training_step(
         self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | int | None = None
     ) -> Tensor:
         """Compute a step's gradients, in parts if a row is very long. If memory runs out, start again with less."""
         split = inputs.pop("split")
+        if num_items_in_batch is None:  # `Trainer` counts only for a model that takes the count
+            num_items_in_batch = self.accelerator.reduce(_count_labels(inputs).to(self.args.device), "sum")
         longest = largest(inputs["labels"].shape[1])  # all ranks must run equally many parts
         while True:
             rows_at_once = min(self.rows_that_fit, self.batches.rows_at_once(longest))
@@ -180,9 +192,7 @@ class LeanTrainer(Trainer):
             model.zero_grad()
             self._use_less_memory(rows_at_once)
 
-    def _accumulate_gradients(
-        self, model: nn.Module, batches: list[ModelInputs], step_labels: Tensor | int | None
-    ) -> Tensor:
+    def _accumulate_gradients(self, model: nn.Module, batches: list[ModelInputs], step_labels: Tensor | int) -> Tensor:
         # Penalties are the objective's losses on inputs of its own. They come first, so that the ranks average their
         # gradients along with those of the batches.
         for penalty in self.objective.penalties(self.state.global_step, self.graphs):

@@ -64,7 +64,8 @@ def test_the_loss_in_chunks_has_the_value_and_gradients_of_the_formula(name, lab
     rows_at_once = []
     student.get_output_embeddings().register_forward_hook(lambda _, args, out: rows_at_once.append(out[..., 0].numel()))
     objective = DistillationObjective(student, teacher, label_weight, torch.autocast("cpu", enabled=False))
-    got = objective.loss(StepBatch(student, {"input_ids": ids, "labels": labels, "use_cache": False}, None, None))
+    inputs = {"input_ids": ids, "labels": labels, "use_cache": False}
+    got = objective.loss(StepBatch(student, inputs, learnt.sum(), None))
     got.backward()
     assert got.item() == pytest.approx(want.item(), rel=1e-4) and max(rows_at_once) == 3
     for name, gradient in gradients.items():

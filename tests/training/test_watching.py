@@ -123,6 +123,16 @@ def test_a_step_that_runs_out_of_memory_is_taken_in_parts_to_the_same_result(fus
     assert "Resuming from" in capsys.readouterr().err
 
 
+def test_parts_weigh_each_label_alike_in_a_model_that_only_averages_its_own(parents, tmp_path, monkeypatch):
+    rows = [{"text": "we swam " * length} for length in (1, 9, 2, 14, 5, 1, 11, 3)]
+    options = {"batch_size": 4, "packing": False, "learning_rate": 0.01}
+    whole = oblivion.train(parents / "llama", rows, tmp_path / "whole", **options)
+    monkeypatch.setattr(tf.LlamaForCausalLM, "accepts_loss_kwargs", False, raising=False)  # as in Gemma 3 and Qwen-VL
+    monkeypatch.setattr(Batches, "rows_at_once", lambda self, longest: 1)
+    parts = oblivion.train(parents / "llama", rows, tmp_path / "parts", **options)
+    tiny.close(*(tf.LlamaForCausalLM.from_pretrained(x).state_dict() for x in (whole, parts)), 1e-3)
+
+
 def test_a_line_break_after_the_end_of_a_turn_is_not_scored():
     model, row = tiny.stock(tiny.llama()), {"instruction": "Two?", "output": "Four."}
     templates = tiny.TEMPLATE, tiny.TEMPLATE.replace("</s>", "</s>{{ '\\n' }}")
