@@ -1,9 +1,9 @@
 """A student from `distill`, beside its host, its fusion, and plain LoRA on the same replies. Prints JSON Lines.
 
-    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR [--prompts 50] [--max-new-tokens 192]
+    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR [--prompts 50] [--max-new-tokens 192] [--replies]
 
-The student learns from prompts alone, so many each of maths, code and chat. public_sets.py describes DIR. The figures
-are bits per byte on replies from the test sets, which no model wrote.
+The student learns from so many prompts each of maths, code and chat, and with --replies from their published replies
+too. public_sets.py describes DIR. The figures are bits per byte on replies from the test sets, which no model wrote.
 """
 
 import argparse
@@ -15,6 +15,11 @@ from harness import report
 from public_sets import PublicSets
 
 import oblivion
+from oblivion.checkpoints.source import Source
+from oblivion.evaluating.comparing import Comparison
+from oblivion.evaluating.data_sets import read_data_sets
+from oblivion.evaluating.evaluation import evaluate_against
+from oblivion.evaluating.rivals import Contender
 from oblivion.training.train import run_training
 from oblivion.utils.files import read_json, write_text
 
@@ -22,12 +27,17 @@ KINDS = ["maths", "code", "chat"]
 SCORED_ROWS = 20  # of each kind
 
 
-def write_test_sets(sets, folder):
+def write_test_set(sets, folder):
     replies = sets.replies()
-    paths = [folder / f"{kind}.jsonl" for kind in KINDS]
-    for kind, path in zip(KINDS, paths, strict=True):
-        write_text(path, "".join(json.dumps(row) + "\n" for row in replies[kind][:SCORED_ROWS]))
-    return paths
+    rows = [row for kind in KINDS for row in replies[kind][:SCORED_ROWS]]
+    write_text(folder / "replies.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "replies.jsonl"
+
+
+def report_models(result):
+    [scored_set] = result["sets"]
+    for model in scored_set["models"]:
+        report(model["role"], bits_per_byte=model["bits_per_byte"], lead_of_student=model.get("lead"))
 
 
 def main():
@@ -38,26 +48,31 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--prompts", type=int, default=50)
     parser.add_argument("--max-new-tokens", type=int, default=192)
+    parser.add_argument("--replies", action="store_true")
     options = parser.parse_args()
 
     options.folder.mkdir(parents=True)
     sets = PublicSets(options.data)
-    test_sets = write_test_sets(sets, options.folder)
+    test_set = write_test_set(sets, options.folder)
+    data = sets.exchanges(options.prompts)
+    if not options.replies:
+        data = [{"prompt": row["messages"][0]["content"]} for row in data]
     with mock.patch("oblivion.distilling.distill.run_training", wraps=run_training) as training:
         student = oblivion.distill(
             options.fusion,
             options.folder / "student",
-            data=sets.prompts(options.prompts),
-            eval_data=test_sets,
+            data=data,
+            eval_data=test_set,
             max_new_tokens=options.max_new_tokens,
         )
-    for model in read_json(student / "training/eval.json")["models"]:
-        report(model["role"], bits_per_byte=model["bits_per_byte"])
+    report_models(read_json(student / "training/eval.json"))
 
     _, lessons, *_ = training.call_args.args
     rows = [{"messages": document.messages} for document in lessons]
-    control = oblivion.train(options.host, rows, options.folder / "lora", lora=True, eval_data=test_sets)
-    report("LoRA on the same replies", bits_per_byte=oblivion.eval(control, test_sets)["bits_per_byte"])
+    control = oblivion.train(options.host, rows, options.folder / "lora", lora=True, eval_data=test_set)
+    rival = Contender("LoRA on the same replies", None, Source(control))
+    comparison = Comparison(read_data_sets(test_set, None, None, options.max_new_tokens), seq_len=None, reuse=False)
+    report_models(evaluate_against(Source(student), [rival], comparison, role="student"))
 
 
 if __name__ == "__main__":

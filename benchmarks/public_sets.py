@@ -67,11 +67,14 @@ class PublicSets:
             *self._translations("zh", is_scored=False)[:half],
         ]
 
-    def prompts(self, count):
-        """So many training prompts each of maths, code and chat, without their replies."""
-        maths = [row["question"] for row in read_rows(self.folder / "gsm8k/train.jsonl")[:count]]
-        others = [*self._code()[600 : 600 + count], *self._instructions("seed_tasks")[:count]]
-        return [{"prompt": prompt} for prompt in (*maths, *(row["messages"][0]["content"] for row in others))]
+    def exchanges(self, count):
+        """So many training conversations each of maths, code and chat."""
+        maths = read_rows(self.folder / "gsm8k/train.jsonl")[:count]
+        return [
+            *(exchange(row["question"], row["answer"]) for row in maths),
+            *self._code()[600 : 600 + count],
+            *self._instructions("seed_tasks")[:count],
+        ]
 
     def _mgsm(self, language, is_scored):
         lines = (self.folder / f"mgsm/mgsm_{language}.tsv").read_text(encoding="utf-8").splitlines()

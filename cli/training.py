@@ -120,7 +120,10 @@ def distill(
     column: Column = None,
     seq_len: SeqLen = None,
     batch_size: Annotated[int | None, Option(help="Rows in a step, on each rank.", show_default="as in train")] = None,
-    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="as in train")] = None,
+    learning_rate: Annotated[
+        float | None,
+        Option(help="The peak rate.", show_default="as in train, or 0.3 of that if all replies are sampled"),
+    ] = None,
     activation_checkpointing: Annotated[
         bool, Option("--activation-checkpointing", help="Save memory by recomputing layers in the backward pass.")
     ] = False,

@@ -50,6 +50,8 @@ VERDICT_FILE = "eval.json"
 TOKENS_WITHOUT_DATA = 200_000
 TEMPERATURE = 0.8
 LABEL_WEIGHT = 0.75  # of the user's own replies in the loss. Sampled replies have none, as the teacher says more
+# Of `train`'s learning rates, if all replies are sampled. At the whole rates, the student forgets how people write.
+SAMPLED_RATE_FACTOR = 0.3
 
 
 def distill(
@@ -98,7 +100,9 @@ def distill(
     fusion = Source(model, device=device, dtype=dtype)
     require_teacher(fusion)
     given = None if data is None else Documents(data, column, max_tokens=tokens, reader=PromptReader)
-    has_own_replies = given is not None and not all(map(is_prompt, given))
+    teaching = Teaching(fusion, label_weight=LABEL_WEIGHT, rate_factor=1.0)
+    if given is None or all(map(is_prompt, given)):
+        teaching = Teaching(fusion, label_weight=0.0, rate_factor=SAMPLED_RATE_FACTOR)
     settings = Settings(
         data=data,
         tokens=tokens,
@@ -115,7 +119,7 @@ def distill(
         save_minutes=save_minutes,
         seed=seed,
         report_to=report_to,
-        teaching=Teaching(fusion, LABEL_WEIGHT if has_own_replies else 0.0),
+        teaching=teaching,
     )
     # All that can be refused is refused before the teacher spends hours on its replies.
     settings.trained_parts(fusion.name, fusion.config.host_config, has_media=False)

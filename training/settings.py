@@ -49,6 +49,7 @@ class Teaching(NamedTuple):
 
     teacher: Source
     label_weight: float  # the share of the loss that goes to the data's own tokens. The teacher has the rest
+    rate_factor: float  # scales the default learning rates
 
 
 @dataclass(kw_only=True)

@@ -352,8 +352,10 @@ def _trained_tensors(
     """The model's parameters that train, and those of the whitened coordinates, each with its peak rate."""
     chosen_rate = plan.settings.learning_rate
     hidden_size = plan.source.config.get_text_config().hidden_size
+    teaching = plan.settings.teaching
+    factor = 1.0 if teaching is None else teaching.rate_factor
     parameters = dict(trained)
-    rates = {name: chosen_rate or default_rate(name, hidden_size, plan.parts.everything) for name in parameters}
+    rates = {name: chosen_rate or factor * default_rate(name, hidden_size, plan.parts.everything) for name in trained}
 
     for seam_name, stitch_coordinates in coordinates.items():
         stitch_name = f"seams.{seam_name}.output_stitch"

@@ -109,6 +109,12 @@ def test_with_no_data_the_fusion_writes_the_prompts_too(parents, tmp_path, capsy
     assert not torch.allclose(student, host, atol=1e-3)
 
 
+@pytest.mark.parametrize(("reply", "rate"), [(None, "0.00015"), ("we swam", "0.0005")])
+def test_sampled_replies_alone_are_learnt_at_a_lower_rate(teacher, tmp_path, capsys, reply, rate):
+    oblivion.distill(teacher, tmp_path / "plain", data=[chat("say 1"), chat("say 2", reply)], max_new_tokens=6)
+    assert f"rate of {rate}." in capsys.readouterr().err
+
+
 def test_a_stopped_job_goes_on_without_sampling_again_and_ends_the_same(teacher, tmp_path, monkeypatch):
     options = {"data": PROMPTS, "save_minutes": 1e-9, **QUICK}
     whole = oblivion.distill(teacher, tmp_path / "whole", **options)
