@@ -40,7 +40,7 @@ def log_of(folder):
 
 def schedule_of(folder, data, **options):
     settings = {"tokens": None, "epochs": None, "seq_len": None, "packing": True, "seed": 0, "eval_data": None}
-    settings = SimpleNamespace(**settings | options)
+    settings = SimpleNamespace(**settings | options, teaching=None)
     schedule = Schedule(documents.Documents(data), RowMaker(Source(folder), settings.seq_len), settings)
     schedule.arrange(tiny.stock(tiny.llama()))
     return schedule
