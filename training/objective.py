@@ -24,7 +24,7 @@ class StepBatch:
         model: The model to call, wrapped for mixed precision and for several ranks.
         inputs: Its inputs, with `labels`, on its device.
         step_labels: How many labels the whole step has, on all ranks.
-        next_token_loss: Runs the model on the inputs, and returns the loss that `Trainer` itself would use.
+        next_token_loss: Runs the model on the inputs, and returns their share of the step's cross-entropy.
     """
 
     model: nn.Module
