@@ -50,6 +50,7 @@ class TokenRow(TypedDict):
     messages: NotRequired[Messages]
     tools: NotRequired[list[Tool] | None]
     chat_template_kwargs: NotRequired[dict[str, Any]]
+    versions: NotRequired[int]  # how many rows of a batch it becomes
 
 
 # A model's keyword arguments: `input_ids` and `labels` as [rows, tokens], and perhaps `position_ids` or media.
@@ -105,6 +106,14 @@ def collate(rows: Sequence[TokenRow]) -> Batch:
             if "position_ids" in row:
                 positions[: len(row["position_ids"])] = row["position_ids"]
     return batch
+
+
+def document_numbers(rows: Sequence[TokenRow]) -> list[int]:
+    """The document of each row of the batch that `RowMaker.collate` makes of these rows, which are not packed."""
+    numbers = []
+    for row in sorted(rows, key=lambda row: "messages" not in row):
+        numbers += [row["document"]] * row.get("versions", 1)
+    return numbers
 
 
 class RowMaker:
@@ -263,6 +272,7 @@ class RowMaker:
             "messages": document.messages,
             "tools": document.tools,
             "chat_template_kwargs": template_options,
+            "versions": len(batch["input_ids"]),
             "document": document.number,
             "input_ids": batch["input_ids"][-1].int(),
             "labels": batch["labels"][-1].int(),

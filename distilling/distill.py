@@ -49,9 +49,6 @@ JOB_FILE = "job.json"
 VERDICT_FILE = "eval.json"
 TOKENS_WITHOUT_DATA = 200_000
 TEMPERATURE = 0.8
-LABEL_WEIGHT = 0.75  # of the user's own replies in the loss. Sampled replies have none, as the teacher says more
-# Of `train`'s learning rates, if all replies are sampled. At the whole rates, the student forgets how people write.
-SAMPLED_RATE_FACTOR = 0.3
 
 
 def distill(
@@ -100,9 +97,6 @@ def distill(
     fusion = Source(model, device=device, dtype=dtype)
     require_teacher(fusion)
     given = None if data is None else Documents(data, column, max_tokens=tokens, reader=PromptReader)
-    teaching = Teaching(fusion, label_weight=LABEL_WEIGHT, rate_factor=1.0)
-    if given is None or all(map(is_prompt, given)):
-        teaching = Teaching(fusion, label_weight=0.0, rate_factor=SAMPLED_RATE_FACTOR)
     settings = Settings(
         data=data,
         tokens=tokens,
@@ -119,7 +113,6 @@ def distill(
         save_minutes=save_minutes,
         seed=seed,
         report_to=report_to,
-        teaching=teaching,
     )
     # All that can be refused is refused before the teacher spends hours on its replies.
     settings.trained_parts(fusion.name, fusion.config.host_config, has_media=False)
@@ -198,6 +191,8 @@ class _Job:
         if not is_first:
             lessons = self._lessons()  # from the replies that the first rank has stored
 
+        sampled_count = lessons.training.count - lessons.given_count
+        self.settings.teaching = Teaching(self.fusion, lessons.given_count, sampled_count)
         self.settings.eval_data = lessons.held_out
         run_training(self.fusion.open_other(self.host_folder), lessons.training, self.student_folder, self.settings)
         if is_first:
@@ -210,10 +205,10 @@ class _Job:
         with torch.random.fork_rng():
             torch.manual_seed(self.settings.seed)
             documents = self.given or invent_prompts(teacher, tokens or TOKENS_WITHOUT_DATA, self.settings.seed)
-            documents = complete(documents, teacher, tokens, self.max_new_tokens)
+            lessons = complete(documents, teacher, tokens, self.max_new_tokens)
         if self.to_score is None:
-            return hold_out(documents)
-        return Lessons(documents, unseen(self.to_score, documents))
+            return hold_out(lessons)
+        return lessons._replace(held_out=unseen(self.to_score, lessons.training))
 
     def _compare(self, held_out: Documents | None) -> EvalResult:
         """The result of `eval` for the student, beside the host and the fusion."""

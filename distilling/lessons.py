@@ -37,10 +37,16 @@ PROMPT_REQUESTS = (
 
 
 class Lessons(NamedTuple):
-    """Whole documents, to train on and to judge by. `held_out` is None if the data is too small to spare any."""
+    """Whole documents, to train on and to judge by.
+
+    Attributes:
+        given_count: How many of the training documents are wholly the user's. Those with sampled replies follow them.
+        held_out: None if there are none, as when the data is too small to spare any.
+    """
 
     training: Documents
-    held_out: Documents | None
+    given_count: int
+    held_out: Documents | None = None
 
 
 def invent_prompts(teacher: Runner, tokens: int, seed: int) -> Documents:
@@ -67,11 +73,12 @@ def _subjects(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return [word.strip() for word in words if WORD.fullmatch(word)] or ["life"]
 
 
-def complete(documents: Documents, teacher: Runner, tokens: int | None, max_new_tokens: int) -> Documents:
+def complete(documents: Documents, teacher: Runner, tokens: int | None, max_new_tokens: int) -> Lessons:
     """The documents, with the teacher's reply to each prompt. With `tokens`, only as many prompts as that needs."""
     numbers = [document.number for document in documents if is_prompt(document)]
+    given_count = documents.count - len(numbers)
     if not numbers:
-        return documents
+        return Lessons(documents, given_count)
     limit = None if tokens is None else max(1, tokens // TOKENS_PER_EXCHANGE)
     wanted = {numbers[index] for index in sample_rows(len(numbers), limit)}
     if len(wanted) < len(numbers):
@@ -86,7 +93,7 @@ def complete(documents: Documents, teacher: Runner, tokens: int | None, max_new_
     whole = Documents.of(completed(), documents.name)
     if not whole.count:
         raise InputError(f"{teacher.source.name} wrote no reply that can be learnt from.")
-    return whole
+    return Lessons(whole, given_count)
 
 
 def _with_replies(teacher: Runner, prompts: list[Document], max_new_tokens: int, label: str) -> list[Document]:
@@ -111,12 +118,14 @@ def _replied(prompt: Document, reply: str) -> Document:
     return replace(prompt, messages=[*prompt.messages, {"role": "assistant", "content": reply}])
 
 
-def hold_out(documents: Documents) -> Lessons:
+def hold_out(lessons: Lessons) -> Lessons:
     """Set a few documents aside. One that occurs again among the others would flatter the student, and is not used."""
+    documents = lessons.training
     numbers = set(sample_rows(documents.count, min(MAX_HELD_OUT, documents.count // HELD_OUT_ONE_IN)))
     training = documents.without(numbers)
     held_out = documents.without(set(range(documents.count)) - numbers)
-    return Lessons(training, unseen(held_out, training))
+    given_held_out = sum(number < lessons.given_count for number in numbers)
+    return Lessons(training, lessons.given_count - given_held_out, unseen(held_out, training))
 
 
 def unseen(held_out: Documents, training: Documents) -> Documents | None:

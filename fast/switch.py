@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 try:
     import triton
@@ -26,6 +27,8 @@ Result = TypeVar("Result")
 SDPA_BACKEND = f"oblivion_sdpa_{zlib.crc32(__name__.encode()):x}"
 MIN_LAYER_NORM_WIDTH = 1024  # narrower layer norms gain nothing from a kernel
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # PyTorch's builds for Windows lack it
+# For work whose lengths keep changing. cuDNN takes 40 ms to plan its attention for each new one.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # Major compute capabilities. Ada shares Ampere's.
 AMPERE = 8

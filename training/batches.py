@@ -7,8 +7,10 @@ last step with the run's first rows, and train on those twice.
 import math
 from collections.abc import Sequence
 
+import torch
+
 from ..base_loss import IGNORED
-from ..data.rows import TokenRow
+from ..data.rows import TokenRow, document_numbers
 from .objective import ModelInputs
 from .ranks import world_size
 from .schedule import Schedule
@@ -51,11 +53,17 @@ class Batches:
         """The model's inputs for the rows in these places."""
         schedule = self._schedule
         rows = [row for row in places if row is not None]
-        if rows:
-            batch = schedule.maker.collate(rows)
-        else:  # every rank must run the same modules, so this one runs a row of the data and learns nothing from it
-            batch = schedule.maker.collate([schedule[len(schedule) - 1]])
+        is_empty = not rows
+        if is_empty:  # every rank must run the same modules, so this one runs a row of the data and learns nothing
+            rows = [schedule[len(schedule) - 1]]
+        batch = schedule.maker.collate(rows)
+        if is_empty:
             batch["labels"].fill_(IGNORED)
+
+        teaching = schedule.settings.teaching
+        if teaching is not None:
+            weights = [teaching.label_weight(number) for number in document_numbers(rows)]
+            batch["label_weights"] = torch.tensor(weights)
         # With a cache, stock attention masks would let packed documents see each other.
         return {**batch, "use_cache": False}
 

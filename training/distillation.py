@@ -7,9 +7,11 @@ vocabulary, so they read the very same batch. Only one chunk of either's logits 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..base_loss import IGNORED, cap_logits, shift_left
+from ..fast.switch import WITHOUT_CUDNN
 from ..oblivion_vote import VoteInputs, tokens_per_vote_chunk
 from ..utils.models import on_device_of
 from .objective import ModelInputs, NextTokenObjective, StepBatch
@@ -19,27 +21,28 @@ from .ranks import world_size
 class DistillationObjective(NextTokenObjective):
     """The student's KL divergence from the teacher, mixed with its cross-entropy on the labels.
 
+    A batch has `label_weights`, which is the cross-entropy's share of the loss in each of its rows.
+
     Args:
         student: The model that trains, without its wrappers.
         teacher: A fusion of the same host. It is never changed.
         autocast: The precision in which the student's head runs, as the rest of it does.
     """
 
-    def __init__(
-        self, student: PreTrainedModel, teacher: PreTrainedModel, label_weight: float, autocast: torch.autocast
-    ) -> None:
+    def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel, autocast: torch.autocast) -> None:
         self.student = student
         self.teacher = teacher
-        self.label_weight = label_weight
         self.autocast = autocast
 
     def loss(self, batch: StepBatch) -> Tensor:
-        inputs = {name: value for name, value in batch.inputs.items() if name != "labels"}
-        targets = shift_left(batch.inputs["labels"])
+        inputs = dict(batch.inputs)
+        targets = shift_left(inputs.pop("labels"))
+        label_weights = inputs.pop("label_weights")[:, None].expand_as(targets)
         has_label = (targets != IGNORED).cpu()
-        teacher_inputs = self._teacher_head_inputs(inputs, has_label)
-        student_states = self._student_states(batch.model, inputs)[has_label]
-        total = self._summed_loss(student_states, teacher_inputs, targets[has_label])
+        with sdpa_kernel(WITHOUT_CUDNN):  # the rows are not packed, so each step has another length
+            teacher_inputs = self._teacher_head_inputs(inputs, has_label)
+            student_states = self._student_states(batch.model, inputs)[has_label]
+        total = self._summed_loss(student_states, teacher_inputs, targets[has_label], label_weights[has_label])
         # The count is that of all ranks, whose gradients will be averaged.
         return total * world_size() / torch.as_tensor(batch.step_labels, device=total.device).clamp_min(1)
 
@@ -57,7 +60,9 @@ class DistillationObjective(NextTokenObjective):
             wrapped_student(**inputs, logits_to_keep=1)
         return outputs[0]
 
-    def _summed_loss(self, states: Tensor, teacher_inputs: Tensor | VoteInputs, targets: Tensor) -> Tensor:
+    def _summed_loss(
+        self, states: Tensor, teacher_inputs: Tensor | VoteInputs, targets: Tensor, label_weights: Tensor
+    ) -> Tensor:
         """The loss over all tokens, as a tensor whose backward pass gives the right gradients.
 
         Each chunk's gradients are taken at once, so that its logits can go. Recomputing them in the backward pass, as
@@ -69,10 +74,16 @@ class DistillationObjective(NextTokenObjective):
         total = states.new_zeros((), dtype=torch.float32)
 
         size = tokens_per_vote_chunk(self.teacher.config.vocab_size)
-        chunks = zip(states.detach().split(size), teacher_inputs.split(size), targets.split(size), strict=True)
-        for chunk_states, chunk_inputs, chunk_targets in chunks:
+        chunks = zip(
+            states.detach().split(size),
+            teacher_inputs.split(size),
+            targets.split(size),
+            label_weights.split(size),
+            strict=True,
+        )
+        for chunk_states, chunk_inputs, chunk_targets, chunk_weights in chunks:
             chunk_states.requires_grad_()
-            loss = self._chunk_loss(chunk_states, chunk_inputs, chunk_targets)
+            loss = self._chunk_loss(chunk_states, chunk_inputs, chunk_targets, chunk_weights)
             state_gradient, *weight_gradients = torch.autograd.grad(loss, [chunk_states, *head_weights])
             state_gradients.append(state_gradient)
             for summed, gradient in zip(head_gradients, weight_gradients, strict=True):
@@ -85,15 +96,18 @@ class DistillationObjective(NextTokenObjective):
             total = total + _zero_with_gradient(tensor, gradient).to(total.device)
         return total
 
-    def _chunk_loss(self, states: Tensor, teacher_inputs: Tensor | VoteInputs, targets: Tensor) -> Tensor:
+    def _chunk_loss(
+        self, states: Tensor, teacher_inputs: Tensor | VoteInputs, targets: Tensor, label_weights: Tensor
+    ) -> Tensor:
         with self.autocast:
             logits = cap_logits(self.student.get_output_embeddings()(states), **self.teacher.config.head)
         student = logits.log_softmax(-1, torch.float32)
         with torch.no_grad():
             teacher = self.teacher.apply_head(teacher_inputs).to(student.device).softmax(-1, torch.float32)
-        divergence = F.kl_div(student, teacher, reduction="sum")
-        cross_entropy = F.nll_loss(student, targets.to(student.device), reduction="sum")
-        return (1 - self.label_weight) * divergence + self.label_weight * cross_entropy
+        divergence = F.kl_div(student, teacher, reduction="none").sum(-1)
+        cross_entropy = F.nll_loss(student, targets.to(student.device), reduction="none")
+        label_weights = label_weights.to(student.device)
+        return ((1 - label_weights) * divergence + label_weights * cross_entropy).sum()
 
 
 def _zero_with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ STITCH_STEP_TOKENS = 512  # stitches alone learn best from steps about this smal
 MAX_STEP_TOKENS = 8192  # larger steps make a GPU no faster
 GPU_FORWARD_TOKENS = 4096  # in a pass without gradients. With fewer, a GPU would mostly wait for Python
 MIN_STEPS = 250  # a batch grows to fill a GPU only while the run keeps this many steps
+GIVEN_LABEL_WEIGHT = 0.75
+SAMPLED_RATE_FACTOR = 0.3  # at the whole rates, a student of sampled replies forgets how people write
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,24 @@ class TrainedParts:
 
 
 class Teaching(NamedTuple):
-    """What a run learns from, besides its data."""
+    """A run's teacher, and how much of the data it wrote. The user's documents come first, and then the teacher's."""
 
     teacher: Source
-    label_weight: float  # the share of the loss that goes to the data's own tokens. The teacher has the rest
-    rate_factor: float  # scales the default learning rates
+    given_documents: int
+    sampled_documents: int
+
+    def label_weight(self, document_number: int) -> float:
+        """The share of a document's loss that goes to its own tokens. The teacher's distribution has the rest.
+
+        A sampled reply's tokens get none. The distribution says more, and it does not end a reply that was cut off.
+        """
+        return GIVEN_LABEL_WEIGHT if document_number < self.given_documents else 0.0
+
+    @property
+    def rate_factor(self) -> float:
+        """Scales the default learning rates. It falls with the share of the documents that are sampled."""
+        sampled_share = self.sampled_documents / (self.given_documents + self.sampled_documents)
+        return 1 - sampled_share * (1 - SAMPLED_RATE_FACTOR)
 
 
 @dataclass(kw_only=True)

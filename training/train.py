@@ -306,7 +306,7 @@ def _choose_objective(model: PreTrainedModel, plan: RunPlan) -> Objective:
     teaching = plan.settings.teaching
     if teaching is not None:
         autocast = torch.autocast(input_device(model).type, torch.bfloat16, enabled=plan.arguments.bf16)
-        return DistillationObjective(model, _load_teacher(teaching.teacher, plan), teaching.label_weight, autocast)
+        return DistillationObjective(model, _load_teacher(teaching.teacher, plan), autocast)
     if not _anchored_seams(plan.source, plan.settings, plan.parts):
         return NextTokenObjective()
     schedule = plan.schedule

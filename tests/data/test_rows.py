@@ -15,7 +15,7 @@ from oblivion.checkpoints.loading import media_processor
 from oblivion.checkpoints.source import Source
 from oblivion.data.documents import Documents
 from oblivion.data.packing import pack
-from oblivion.data.rows import RowMaker, make_rows
+from oblivion.data.rows import RowMaker, document_numbers, make_rows
 
 TALK = [
     {"role": role, "content": content}
@@ -227,6 +227,17 @@ def test_a_conversation_with_media_gets_its_options_and_its_stop_tokens(seeing):
     batch = maker.collate(maker.rows(list(Documents([item]))))
     assert maker.tokenizer.decode(batch["input_ids"][0]).startswith("calm<s>")
     assert labelled([{"labels": batch["labels"][0]}], maker.tokenizer) == ["(hm) Yes<|turn|>(so) No<|turn|>"]
+
+
+def test_each_row_of_a_batch_is_traced_to_its_document(seeing, tmp_path):
+    shutil.copytree(seeing.name, tmp_path / "model")
+    template = tiny.TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(') ')[-1]")
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    maker = RowMaker(Source(tmp_path / "model"), None)
+    items = [{"text": "plain words"}, {"messages": TALK, "image": omni.picture_file(omni.pixels(30, 30))}]
+    rows = maker.rows(list(Documents(items)))
+    texts = maker.tokenizer.batch_decode(maker.collate(rows)["input_ids"])
+    assert document_numbers(rows) == [0 if "plain words" in text else 1 for text in texts] == [1, 1, 0]
 
 
 def test_the_check_opens_media_and_measures_it(seeing):

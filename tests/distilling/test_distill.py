@@ -44,18 +44,19 @@ def teacher(parents, tmp_path_factory):
     return vote(parents / "mixtral", donor, root / "fused", weight=0.9)
 
 
-@pytest.mark.parametrize("label_weight", [0.0, 0.3])
+@pytest.mark.parametrize("label_weights", [[0.0, 0.0], [0.3, 0.8]])
 @pytest.mark.parametrize("name", ["voting", "flagship"])
-def test_the_loss_in_chunks_has_the_value_and_gradients_of_the_formula(name, label_weight, monkeypatch):
+def test_the_loss_in_chunks_has_the_value_and_gradients_of_the_formula(name, label_weights, monkeypatch):
     teacher, student = tiny.MODELS[name](), tiny.MODELS[name]().host
     ids = tiny.ids(2, 9)
     labels = ids.masked_fill(torch.arange(9) < torch.tensor([[2], [5]]), -100)
     learnt = labels[:, 1:] != -100
     wanted = teacher(ids).logits[:, :-1][learnt].softmax(-1).detach()
     predicted = student(ids).logits[:, :-1][learnt].log_softmax(-1)
-    divergence = (wanted * (wanted.log() - predicted)).sum(-1).mean()
-    cross_entropy = -predicted.gather(1, labels[:, 1:][learnt][:, None]).mean()
-    want = (1 - label_weight) * divergence + label_weight * cross_entropy
+    divergence = (wanted * (wanted.log() - predicted)).sum(-1)
+    cross_entropy = -predicted.gather(1, labels[:, 1:][learnt][:, None])[:, 0]
+    weights = torch.tensor([label_weights[0]] * 7 + [label_weights[1]] * 4)
+    want = ((1 - weights) * divergence + weights * cross_entropy).mean()
     want.backward()
     gradients = {name: x.grad.clone() for name, x in student.named_parameters() if x.grad is not None}
     student.zero_grad()
@@ -63,8 +64,8 @@ def test_the_loss_in_chunks_has_the_value_and_gradients_of_the_formula(name, lab
     monkeypatch.setattr(base_loss, "LOGITS_PER_CHUNK", 8 * 3 * tiny.VOCAB)
     rows_at_once = []
     student.get_output_embeddings().register_forward_hook(lambda _, args, out: rows_at_once.append(out[..., 0].numel()))
-    objective = DistillationObjective(student, teacher, label_weight, torch.autocast("cpu", enabled=False))
-    inputs = {"input_ids": ids, "labels": labels, "use_cache": False}
+    objective = DistillationObjective(student, teacher, torch.autocast("cpu", enabled=False))
+    inputs = {"input_ids": ids, "labels": labels, "label_weights": torch.tensor(label_weights), "use_cache": False}
     got = objective.loss(StepBatch(student, inputs, learnt.sum(), None))
     got.backward()
     assert got.item() == pytest.approx(want.item(), rel=1e-4) and max(rows_at_once) == 3
@@ -109,10 +110,27 @@ def test_with_no_data_the_fusion_writes_the_prompts_too(parents, tmp_path, capsy
     assert not torch.allclose(student, host, atol=1e-3)
 
 
-@pytest.mark.parametrize(("reply", "rate"), [(None, "0.00015"), ("we swam", "0.0005")])
-def test_sampled_replies_alone_are_learnt_at_a_lower_rate(teacher, tmp_path, capsys, reply, rate):
-    oblivion.distill(teacher, tmp_path / "plain", data=[chat("say 1"), chat("say 2", reply)], max_new_tokens=6)
+@pytest.mark.parametrize(("given", "rate"), [(0, "0.00015"), (1, "0.00027"), (3, "0.0005")])
+def test_sampled_replies_are_learnt_at_a_lower_rate(teacher, tmp_path, capsys, given, rate):
+    rows = [chat(f"say {n}", "we swam" if n < given else None) for n in range(3)]
+    oblivion.distill(teacher, tmp_path / "plain", data=rows, max_new_tokens=6)
     assert f"rate of {rate}." in capsys.readouterr().err
+
+
+def test_in_mixed_data_only_the_users_own_replies_are_learnt_as_labels(teacher, tmp_path, monkeypatch):
+    tokenizer = tf.AutoTokenizer.from_pretrained(teacher)
+    seen = []
+
+    def loss(self, batch):
+        for ids, weight in zip(batch.inputs["input_ids"], batch.inputs["label_weights"], strict=True):
+            seen.append(("my own" in tokenizer.decode(ids), weight.item()))
+        return real_loss(self, batch)
+
+    real_loss = DistillationObjective.loss
+    monkeypatch.setattr(DistillationObjective, "loss", loss)
+    rows = [chat(f"say {n}", None if n % 8 == 0 else "my own") for n in range(40)]  # two are held out
+    oblivion.distill(teacher, tmp_path / "plain", data=rows, **QUICK)
+    assert len(seen) == 38 and set(seen) == {(True, 0.75), (False, 0.0)}
 
 
 def test_a_stopped_job_goes_on_without_sampling_again_and_ends_the_same(teacher, tmp_path, monkeypatch):
