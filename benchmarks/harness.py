@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch.nn.attention import sdpa_kernel
 
-from oblivion.fusing.streams import WITHOUT_CUDNN
+from oblivion.fast.switch import WITHOUT_CUDNN
 
 
 def timed(work):

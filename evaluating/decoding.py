@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..base_private import has_recurrent_state
-from ..fast.switch import fast_paths_on
+from ..fast.switch import WITHOUT_CUDNN, fast_paths_on
 from ..utils.models import input_device
 from .grouped_queries import GroupedQueries
 from .reply_cache import MIN_CACHED_TOKENS, append_in_place
@@ -183,7 +184,7 @@ class Decoder:
     def _run(self, rows: list[Tokens], cache: Cache | None, logits_to_keep: int = 1) -> ModelOutput:
         ids = self._tensor(rows)
         is_step_on_cpu = ids.shape[1] == 1 and ids.device.type == "cpu"
-        with GroupedQueries() if is_step_on_cpu and fast_paths_on() else nullcontext():
+        with sdpa_kernel(WITHOUT_CUDNN), GroupedQueries() if is_step_on_cpu and fast_paths_on() else nullcontext():
             return self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=logits_to_keep)
 
     def _tensor(self, values: list[int] | list[Tokens]) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..base_errors import InputError
@@ -18,6 +19,7 @@ from ..base_loss import IGNORED
 from ..data.documents import Documents
 from ..data.forms import Document
 from ..data.rows import Batch, RowMaker, TokenRow
+from ..fast.switch import WITHOUT_CUDNN
 from ..utils.console import progress
 from ..utils.models import on_device_of
 from ..utils.statistics import Estimate, mean_and_interval
@@ -135,7 +137,8 @@ def mean_loss(model: PreTrainedModel, batch: Batch, **model_options: Any) -> flo
         first_logit = int((batch["labels"][:, 1:] != IGNORED).any(dim=0).int().argmax())
         inputs["labels"] = inputs["labels"][:, first_logit:]
         inputs["logits_to_keep"] = inputs["labels"].shape[1]
-    return model(**inputs, use_cache=False, **model_options).loss.item()
+    with sdpa_kernel(WITHOUT_CUDNN):
+        return model(**inputs, use_cache=False, **model_options).loss.item()
 
 
 def _batches_within_documents(rows: list[TokenRow], batch_size: int) -> Iterator[list[TokenRow]]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from ..fast.switch import WITHOUT_CUDNN
 from ..utils.models import context_length, input_device
 
 PROMPT_TOKENS = 2
@@ -29,6 +31,7 @@ class _Stopwatch(BaseStreamer):
         pass
 
 
+@sdpa_kernel(WITHOUT_CUDNN)  # or the first model of each shape would be timed with cuDNN's planning
 def ms_per_token(model: PreTrainedModel, tokens: int = TIMED_TOKENS, **generate_options: Any) -> float:
     """The median time for a token in `generate`, for one row with a short prompt."""
     ordinary_id = model.config.get_text_config().vocab_size // 2  # special tokens lie at the ends of a vocabulary

@@ -159,11 +159,12 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scaling: float)
         return _BlockwiseAttention.apply(query, key.flatten(0, 1), value.flatten(0, 1)).transpose(1, 2)
 
 
-def _is_faster_without_cudnn(query: Tensor, key: Tensor) -> bool:
-    is_short_prompt = query.shape[2] > 1 and key.shape[2] <= MAX_KEYS_WITHOUT_CUDNN
-    if not is_short_prompt or torch.is_grad_enabled() or torch.compiler.is_compiling():
+def _is_faster_without_cudnn(query: Tensor, key: Tensor, has_mask: bool) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not flash_applies(query):
         return False
-    return flash_applies(query)
+    if query.shape[2] == 1:
+        return not has_mask  # then the cache grows, and every step has a new length
+    return key.shape[2] <= MAX_KEYS_WITHOUT_CUDNN
 
 
 @contextmanager
@@ -196,7 +197,8 @@ def attend_without_mask(
         )
     if attention_mask is None and not dropout and _needs_blocks(query, key, value) and module.is_causal:
         return _attend_in_blocks(query, key, value, scaling), None
-    with _without_cudnn() if _is_faster_without_cudnn(query, key) else nullcontext():
+    avoids_cudnn = _is_faster_without_cudnn(query, key, has_mask=attention_mask is not None)
+    with _without_cudnn() if avoids_cudnn else nullcontext():
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 

@@ -11,15 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..base_families import find_layers
+from ..fast.switch import WITHOUT_CUDNN
 from ..oblivion_block import stream_of
 from ..utils.models import input_device
-
-# cuDNN takes 40 ms to plan its attention for each new length, and texts seldom have the same.
-WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _StopForwardError(Exception):

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import omni
 import pytest
@@ -71,3 +72,19 @@ def test_lora_and_quantised_runs_learn(options, parents, corpus, tmp_path):
     fused = oblivion.fuse(recipe, tmp_path / "fused")
     trained = oblivion.train(fused, corpus, tmp_path / "trained", tokens=4000, seq_len=64, **options)
     assert oblivion.eval(trained, corpus)["loss"] < oblivion.eval(fused, corpus)["loss"] - 0.3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_student_learns_what_only_the_donor_knew(parents, dtype, tmp_path):
+    pytest.importorskip("peft")
+    questions = [{"role": "user", "content": f"say {n}"} for n in range(52)]
+    chats = [{"messages": [question, {"role": "assistant", "content": "we swam"}]} for question in questions]
+    donor = oblivion.train(parents / "llama", chats, tmp_path / "donor", epochs=8, packing=False, learning_rate=0.01)
+    recipe = {"host": parents / "gpt2", "seams": [{"name": "v", "donor": donor, "weight": 0.9}], "dtype": dtype}
+    fused = oblivion.fuse(recipe, tmp_path / "fused")
+    prompts = [{"messages": [question]} for question in questions[:40]]
+    options = {"eval_data": chats[40:], "epochs": 8, "learning_rate": 0.01, "max_new_tokens": 12}
+    student = oblivion.distill(fused, tmp_path / "plain", data=prompts, **options)
+    result = json.loads((student / "training/eval.json").read_text())
+    bits = {model["role"]: model["bits_per_byte"] for model in result["models"]}
+    assert bits["student"] < (bits["host"] + bits["fusion"]) / 2
