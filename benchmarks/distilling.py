@@ -1,9 +1,11 @@
 """A student from `distill`, beside its host, its fusion, and plain LoRA on the same replies. Prints JSON Lines.
 
-    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR [--prompts 50] [--max-new-tokens 192] [--replies]
+    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR [--prompts 50] [--replies] [--max-new-tokens 192]
+    python benchmarks/distilling.py FUSION HOST FOLDER --data DIR --invent TOKENS
 
 The student learns from so many prompts each of maths, code and chat, and with --replies from their published replies
-too. public_sets.py describes DIR. The figures are bits per byte on replies from the test sets, which no model wrote.
+too. With --invent it gets no data. LoRA takes the same steps at the same rate, so only the objective differs.
+public_sets.py describes DIR. The figures are bits per byte on replies from the test sets, which no model wrote.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from oblivion.evaluating.comparing import Comparison
 from oblivion.evaluating.data_sets import read_data_sets
 from oblivion.evaluating.evaluation import evaluate_against
 from oblivion.evaluating.rivals import Contender
+from oblivion.training.rates import RATES_BY_NAME
 from oblivion.training.train import run_training
 from oblivion.utils.files import read_json, write_text
 
@@ -32,6 +35,15 @@ def write_test_set(sets, folder):
     rows = [row for kind in KINDS for row in replies[kind][:SCORED_ROWS]]
     write_text(folder / "replies.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     return folder / "replies.jsonl"
+
+
+def training_data(sets, options):
+    if options.invent:
+        return None
+    exchanges = sets.exchanges(options.prompts)
+    if options.replies:
+        return exchanges
+    return [{"prompt": row["messages"][0]["content"]} for row in exchanges]
 
 
 def report_models(result):
@@ -49,27 +61,35 @@ def main():
     parser.add_argument("--prompts", type=int, default=50)
     parser.add_argument("--max-new-tokens", type=int, default=192)
     parser.add_argument("--replies", action="store_true")
+    parser.add_argument("--invent", type=int, metavar="TOKENS")
     options = parser.parse_args()
 
     options.folder.mkdir(parents=True)
     sets = PublicSets(options.data)
     test_set = write_test_set(sets, options.folder)
-    data = sets.exchanges(options.prompts)
-    if not options.replies:
-        data = [{"prompt": row["messages"][0]["content"]} for row in data]
     with mock.patch("oblivion.distilling.distill.run_training", wraps=run_training) as training:
         student = oblivion.distill(
             options.fusion,
             options.folder / "student",
-            data=data,
+            data=training_data(sets, options),
+            tokens=options.invent,
             eval_data=test_set,
             max_new_tokens=options.max_new_tokens,
         )
     report_models(read_json(student / "training/eval.json"))
 
-    _, lessons, *_ = training.call_args.args
+    _, lessons, _, settings = training.call_args.args
     rows = [{"messages": document.messages} for document in lessons]
-    control = oblivion.train(options.host, rows, options.folder / "lora", lora=True, eval_data=test_set)
+    control = oblivion.train(
+        options.host,
+        rows,
+        options.folder / "lora",
+        lora=True,
+        tokens=options.invent,
+        packing=False,
+        learning_rate=settings.teaching.rate_factor * RATES_BY_NAME[".lora_"],
+        eval_data=test_set,
+    )
     rival = Contender("LoRA on the same replies", None, Source(control))
     comparison = Comparison(read_data_sets(test_set, None, None, options.max_new_tokens), seq_len=None, reuse=False)
     report_models(evaluate_against(Source(student), [rival], comparison, role="student"))
