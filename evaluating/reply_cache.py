@@ -1,7 +1,7 @@
 """The cache of a large batch of replies in `eval`: how many tokens it may hold, and a layer that grows without copying.
 
-On a CPU, a step of decoding costs little more for a hundred rows than for ten, so large batches pay. Their cache is
-then larger than the weights, and the stock layer, which copies all of it at every step, takes a third of the time.
+A step of decoding costs little more for a hundred rows than for ten, so large batches pay. Their cache is then larger
+than the weights, and on a CPU the stock layer, which copies all of it at every step, takes a third of the time.
 """
 
 from typing import Any
@@ -14,20 +14,28 @@ from transformers.cache_utils import DynamicLayer
 
 from ..utils.models import seams_of
 
-MIN_CACHED_TOKENS = 2**15  # in one batch. It is also the limit on a GPU
-MEMORY_SHARE = 0.5  # of what is free, if every reply ran to its limit
+MIN_CACHED_TOKENS = 2**15  # in one batch
+# Of the memory that is free, if every reply ran to its limit.
+CPU_MEMORY_SHARE = 0.5
+GPU_MEMORY_SHARE = 0.25
+MAX_GPU_TOKENS = 2**17  # a batch's prompts are read at once, and their activations must fit too
 SPARE_TOKENS = 64
 
 
 def max_cached_tokens(model: PreTrainedModel) -> int:
     """How many tokens the cache of one batch may hold."""
-    if model.device.type != "cpu":
-        return MIN_CACHED_TOKENS
     values = _values_per_token(model.config.get_text_config())
     for seam in seams_of(model.config):
         copies = 2 if seam.reads_text else 1  # such a donor's cache doubles whenever it is full
         values += copies * _values_per_token(seam.donor_config)
-    fitting = MEMORY_SHARE * psutil.virtual_memory().available / (values * model.dtype.itemsize)
+    token_bytes = values * model.dtype.itemsize
+
+    fitting = 0.0
+    if model.device.type == "cpu":
+        fitting = CPU_MEMORY_SHARE * psutil.virtual_memory().available / token_bytes
+    elif model.device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(model.device)
+        fitting = min(MAX_GPU_TOKENS, GPU_MEMORY_SHARE * free_bytes / token_bytes)
     return max(MIN_CACHED_TOKENS, int(fitting))
 
 
