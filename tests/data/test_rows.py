@@ -231,8 +231,9 @@ def test_a_conversation_with_media_gets_its_options_and_its_stop_tokens(seeing):
 
 def test_each_row_of_a_batch_is_traced_to_its_document(seeing, tmp_path):
     shutil.copytree(seeing.name, tmp_path / "model")
-    template = tiny.TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(') ')[-1]")
-    (tmp_path / "model/chat_template.jinja").write_text(template)
+    template = tmp_path / "model/chat_template.jinja"
+    drops_reasoning = "m.content if loop.last else m.content.split(') ')[-1]"
+    template.write_text(template.read_text().replace("m.content", drops_reasoning))
     maker = RowMaker(Source(tmp_path / "model"), None)
     items = [{"text": "plain words"}, {"messages": TALK, "image": omni.picture_file(omni.pixels(30, 30))}]
     rows = maker.rows(list(Documents(items)))

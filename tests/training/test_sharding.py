@@ -1,5 +1,6 @@
 """Several ranks, or several devices, against one."""
 
+import json
 import shutil
 import sys
 
@@ -56,6 +57,16 @@ def test_train_on_two_ranks_equals_one_process(config, option, saved, corpus, tm
     moved, apart = (torch.cat([(x.get(name, 0) - one[name]).flatten() for name in one]).norm() for x in (start, two))
     assert apart < 0.01 * moved
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
+
+
+def test_two_ranks_weigh_each_label_alike_in_a_model_that_only_averages_its_own(parents, tmp_path):
+    """The rows differ in length, and in the last step one place is empty."""
+    rows = [{"text": "we swam " * length} for length in (1, 9, 2, 14, 5, 11, 3)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["--data", tmp_path / "rows.jsonl", "--batch-size=2", "--no-packing", "--learning-rate=0.01"]
+    run_script("command_in_parts.py", "train", parents / "llama", "--out", tmp_path / "two", *words, ranks=2)
+    oblivion.train(parents / "llama", rows, tmp_path / "one", batch_size=4, packing=False, learning_rate=0.01)
+    tiny.close(*(load_file(tmp_path / name / "model.safetensors") for name in ("two", "one")), 1e-3)
 
 
 def test_a_slow_save_outlasts_the_timeout_of_the_other_ranks():
