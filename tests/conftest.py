@@ -27,8 +27,10 @@ from oblivion.fast import graph_capture  # noqa: E402
 from oblivion.fast.switch import KernelError  # noqa: E402
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection walks all that was imported
+def pytest_runtest_setup():
+    """`Trainer`, `eval` and batching each run a full collection, which would walk all that was imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
