@@ -211,13 +211,13 @@ class _Job:
         return lessons._replace(held_out=unseen(self.to_score, lessons.training))
 
     def _compare(self, held_out: Documents | None) -> EvalResult:
-        """The result of `eval` for the student, beside the host and the fusion."""
+        """The result of `eval` for the student, beside the host and the fusion. It has only the host to beat."""
         if held_out is None:
             note("Nothing was held out, so there is no verdict. Score the student with `oblivion eval`.")
             return EvalResult()
         rivals = [
             Contender("host", self.fusion.config.host, self.fusion.open_other(self.host_folder)),
-            Contender("fusion", self.fusion.credit, self.fusion),
+            Contender("fusion", self.fusion.credit, self.fusion, counts_in_verdict=False),
         ]
         sets = read_data_sets(held_out, column=None, limit=None, max_new_tokens=self.max_new_tokens)
         comparison = Comparison(sets, self.settings.seq_len, reuse=False)

@@ -87,7 +87,8 @@ class Comparison:
         if rivals:
             result["models"] = [_summarize_model(record, subject) for record in [*rivals, subject]]
         if rivals and self.sets:
-            verdict = judge(subject, rivals, [eval_set.name for eval_set in self.sets])
+            judged = [rival for rival in rivals if rival.contender.counts_in_verdict]
+            verdict = judge(subject, judged, [eval_set.name for eval_set in self.sets])
             result["verdict"] = verdict.text
             result["winner"] = None
             if verdict.winner is not None:

@@ -29,12 +29,14 @@ class Contender:
         role: What it is in the comparison, such as "host", "donor" or "fusion".
         source: None if it was not found.
         is_stand_in: Whether it is a fusion with its gates at 0, in place of a host that was not found.
+        counts_in_verdict: False for a model that is only shown, as a student's teacher is.
     """
 
     role: str
     name: str | None
     source: Source | None
     is_stand_in: bool = False
+    counts_in_verdict: bool = True
 
     @property
     def label(self) -> str:

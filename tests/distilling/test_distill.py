@@ -95,6 +95,8 @@ def test_from_prompts_alone_a_stock_model_learns_what_only_the_donor_knew(teache
     result = json.loads((out / "training/eval.json").read_text())
     bits = {model["role"]: model["bits_per_byte"] for model in result["models"]}
     assert bits["student"] < (bits["host"] + bits["fusion"]) / 2 and "of the fusion's lead" in result["verdict"]
+    assert result["winner"]["role"] == "student"
+    assert result["verdict"].startswith("The student is better than mixtral: ")
     card = (out / "README.md").read_text()
     assert "`mixtral`" in card and "`donor`" in card and "trust_remote_code" not in card and "custom_code" not in card
     assert (out / "training/loss.svg").exists() and not (tmp_path / "plain.distill").exists()
