@@ -7,11 +7,9 @@ vocabulary, so they read the very same batch. Only one chunk of either's logits 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..base_loss import IGNORED, cap_logits, shift_left
-from ..fast.switch import WITHOUT_CUDNN
 from ..oblivion_vote import VoteInputs, tokens_per_vote_chunk
 from ..utils.models import on_device_of
 from .objective import ModelInputs, NextTokenObjective, StepBatch
@@ -39,9 +37,8 @@ class DistillationObjective(NextTokenObjective):
         targets = shift_left(inputs.pop("labels"))
         label_weights = inputs.pop("label_weights")[:, None].expand_as(targets)
         has_label = (targets != IGNORED).cpu()
-        with sdpa_kernel(WITHOUT_CUDNN):  # the rows are not packed, so each step has another length
-            teacher_inputs = self._teacher_head_inputs(inputs, has_label)
-            student_states = self._student_states(batch.model, inputs)[has_label]
+        teacher_inputs = self._teacher_head_inputs(inputs, has_label)
+        student_states = self._student_states(batch.model, inputs)[has_label]
         total = self._summed_loss(student_states, teacher_inputs, targets[has_label], label_weights[has_label])
         # The count is that of all ranks, whose gradients will be averaged.
         return total * world_size() / torch.as_tensor(batch.step_labels, device=total.device).clamp_min(1)
